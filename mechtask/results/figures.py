@@ -1,0 +1,79 @@
+"""From rows of results to figures with intervals. `rows` are one model, task and condition's."""
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechtask.errors import MechtaskError
+from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS
+from mechtask.results.statistics import SHARE, SHARE_DIFFERENCE, Estimate, crossed_mean
+from mechtask.results.versions import CELL
+
+_BUILT_IN = ("accuracy", "choice_accuracy", "non_label", "margin", "logprob")
+_SHARES = _BUILT_IN[:3]
+_COLUMNS = {"accuracy": "correct", "choice_accuracy": "choice_correct"}
+
+
+def metric_names(frame: pd.DataFrame) -> list[str]:
+    """The built-in metrics, then the users' columns that hold one number per row."""
+    extras = frame.drop(columns=["model", "task", *PLAN_COLUMNS, *SCORE_COLUMNS], errors="ignore")
+    kinds = ("floating", "integer", "mixed-integer-float", "boolean")
+    return [*_BUILT_IN, *(c for c in extras if pd.api.types.infer_dtype(extras[c]) in kinds)]
+
+
+def check_metric(frame: pd.DataFrame, metric: str) -> None:
+    if metric not in metric_names(frame):
+        raise MechtaskError(f"There is no metric {metric!r}. Choose from {metric_names(frame)}.")
+
+
+def mean_of(rows: pd.DataFrame, metric: str) -> Estimate:
+    return crossed_mean(_grid(rows, _values(rows, metric)), SHARE if metric in _SHARES else None)
+
+
+def difference_of(a: pd.DataFrame, b: pd.DataFrame, metric: str) -> Estimate:
+    """`a` minus `b`, on the seeds and examples that both have."""
+    pairs = a[CELL].assign(a=_values(a, metric)).merge(b[CELL].assign(b=_values(b, metric)))
+    grid = _grid(pairs, (pairs["a"] - pairs["b"]).to_numpy())
+    return crossed_mean(grid, SHARE_DIFFERENCE if metric in _SHARES else None)
+
+
+def same_cells(a: pd.DataFrame, b: pd.DataFrame) -> bool:
+    return len(a) == len(b) == len(a[CELL].merge(b[CELL]))
+
+
+def interval(estimate: Estimate, name: str = "estimate") -> dict[str, float]:
+    """The columns `estimate, low, high`, or `NAME, NAME_low, NAME_high`."""
+    prefix = "" if name == "estimate" else f"{name}_"
+    names = (name, f"{prefix}low", f"{prefix}high")
+    return {column: float(figure) for column, figure in zip(names, estimate[:3], strict=True)}
+
+
+def describe(rows: pd.DataFrame, metrics: list[str]) -> dict[str, float]:
+    """One condition's own part of a summary."""
+    figures: dict[str, float] = {}
+    for metric in metrics:
+        figures |= interval(mean_of(rows, metric), metric)
+    closed = rows["choice"].notna().any()
+    return figures | {
+        "majority": rows["label"].value_counts(normalize=True).max() if closed else np.nan,
+        "visible_tokens": rows["visible_tokens"].mean(),
+        "accuracy_gold_in_demos": rows["correct"][rows["gold_in_demos"]].mean(),
+        "accuracy_gold_not_in_demos": rows["correct"][~rows["gold_in_demos"]].mean(),
+        "seeds": rows["seed"].nunique(),
+        "examples": rows["example"].nunique(),
+    }
+
+
+def _values(rows: pd.DataFrame, metric: str) -> Float[np.ndarray, " row"]:
+    if metric == "non_label":
+        return np.where(rows["choice"].isna(), np.nan, rows["prediction"].isna())
+    return rows[_COLUMNS.get(metric, metric)].to_numpy(dtype=float, na_value=np.nan)
+
+
+def _grid(
+    rows: pd.DataFrame, values: Float[np.ndarray, " row"]
+) -> Float[np.ndarray, "seed example"]:
+    (seed, seeds), (example, examples) = (pd.factorize(rows[axis]) for axis in CELL)
+    grid = np.full((len(seeds), len(examples)), np.nan)
+    grid[seed, example] = values
+    return grid

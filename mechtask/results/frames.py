@@ -1,0 +1,92 @@
+"""From runs whose names are told apart to the frames that users see."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from mechtask.results.versions import CELL, Part
+
+NAMES = ["model", "task", "condition"]
+_TYPES = {
+    "model": "str",
+    "task": "str",
+    "condition": "str",
+    "seed": "int64",
+    "example": "int64",
+    "label": "str",
+    "prediction": "str",
+    "correct": "bool",
+    "choice": "str",
+    "logprob": "float64",
+    "margin": "float64",
+    "top_token": "str",
+    "gold_in_demos": "bool",
+    "choice_correct": "boolean",
+    "visible_tokens": "float64",
+}
+
+
+def by_model_and_task(parts: Sequence[Part]) -> dict[tuple[str, str], list[Part]]:
+    groups: dict[tuple[str, str], list[Part]] = {}
+    for part in parts:
+        groups.setdefault((part.run.model, part.run.task), []).append(part)
+    return groups
+
+
+def condition_order(parts: Sequence[Part]) -> list[str]:
+    return list(dict.fromkeys(name for part in parts for name in part.run.conditions))
+
+
+def scored_rows(parts: Sequence[Part]) -> pd.DataFrame:
+    """A row per model, task, condition, seed and example. `logprobs` is still one column."""
+    groups = by_model_and_task(parts).values()
+    frames = [_merged(group) for group in groups if any(len(part.rows) for part in group)]
+    rows = pd.concat(frames or [pd.DataFrame(columns=[*_TYPES, "logprobs"])], ignore_index=True)
+    extras = [name for name in rows if name not in {*_TYPES, "key"}]
+    return rows[[*_TYPES, *extras]].astype(_TYPES)
+
+
+def label_logprobs(rows: pd.DataFrame, parts: Sequence[Part]) -> pd.DataFrame:
+    """A column per label, which is missing in the rows of tasks that lack the label."""
+    labels = {(part.run.model, part.run.task): part.run.labels for part in parts}
+    frames = [
+        pd.DataFrame(np.stack(list(cells)), index=cells.index, columns=labels[names], dtype=float)
+        for names, cells in rows.groupby(["model", "task"], sort=False)["logprobs"]
+        if labels[names]
+    ]
+    return pd.concat(frames or [pd.DataFrame()]).reindex(rows.index)
+
+
+def missing_rows(parts: Sequence[Part]) -> pd.DataFrame:
+    """The conditions that lack scores for some of their planned rows."""
+    found = []
+    for names, group in by_model_and_task(parts).items():
+        if all(len(part.rows) == len(part.plan) for part in group):
+            continue
+        planned = _count_cells([part.plan for part in group])
+        missing = planned - _count_cells([p.rows for p in group]).reindex(
+            planned.index, fill_value=0
+        )
+        found += [(*names, c, planned[c], missing[c]) for c in planned.index if missing[c]]
+    return pd.DataFrame(found, columns=[*NAMES, "planned", "missing"])
+
+
+def _count_cells(frames: list[pd.DataFrame]) -> pd.Series:
+    cells = pd.concat([frame[["condition", *CELL]] for frame in frames]).drop_duplicates()
+    return cells["condition"].value_counts(sort=False)
+
+
+def _merged(parts: list[Part]) -> pd.DataFrame:
+    rows = pd.concat([part.rows for part in parts if len(part.rows)], ignore_index=True)
+    rows = rows.drop_duplicates(["condition", *CELL], keep="last")
+    examples = pd.Index(pd.concat([part.plan["example"] for part in parts]).unique())
+    conditions = pd.Index(condition_order(parts))
+    order = np.lexsort(
+        (
+            examples.get_indexer(rows["example"]),
+            rows["seed"],
+            conditions.get_indexer(rows["condition"]),
+        )
+    )
+    return rows.iloc[order].assign(model=parts[0].run.model, task=parts[0].run.task)

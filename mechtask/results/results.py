@@ -1,0 +1,286 @@
+"""What `evaluate` and `load_results` return: rows, and the statistics of them."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mechtask.errors import MechtaskError
+from mechtask.results import figures, frames
+from mechtask.results.frames import NAMES
+from mechtask.results.records import Finding, Run, Table
+from mechtask.results.statistics import holm
+from mechtask.results.versions import Part, distinguish
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_INTERVAL = ["estimate", "low", "high"]
+_DIFFERENCE = ["difference", "difference_low", "difference_high"]
+
+
+class Results:
+    """Scores per condition, seed and example. Shares run from 0 to 1; intervals are 95%.
+
+    A mean is over all of a condition's rows, and a difference over the seeds and examples that
+    both sides have. Where those are not the same, `same_cells` is False and a warning says so.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Part] = (),
+        tables: Iterable[Table] = (),
+        findings: Iterable[Finding] = (),
+    ) -> None:
+        self._parts = list(parts)
+        self.runs: list[Run] = [part.run for part in parts]
+        self.tables = list({table.name: table for table in tables}.values())
+        self.findings = list({(f.name, f.model, f.task): f for f in findings}.values())
+
+    @classmethod
+    def join(cls, run: Run, plan: pd.DataFrame, scores: pd.DataFrame) -> "Results":
+        """One run's results: the rows of its plan that have scores."""
+        return cls([Part.join(run, plan, scores)])
+
+    @classmethod
+    def concat(cls, results: Iterable["Results"]) -> "Results":
+        """Several results as one, oldest first, by the same rules as `load_results`."""
+        results = list(results)
+        return cls(
+            distinguish([part for each in results for part in each._parts]),
+            [table for each in results for table in each.tables],
+            [finding for each in results for finding in each.findings],
+        )
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        """A row per model, task, condition, seed and example."""
+        return self._rows.drop(columns="logprobs")
+
+    @cached_property
+    def logprobs(self) -> pd.DataFrame:
+        """Each label's log-probability: a column per label, and the rows of `frame`."""
+        return frames.label_logprobs(self._rows, self._parts)
+
+    @cached_property
+    def missing(self) -> pd.DataFrame:
+        """`model, task, condition, planned, missing`, for the conditions that are unfinished."""
+        return frames.missing_rows(self._parts)
+
+    @property
+    def complete(self) -> bool:
+        return self.missing.empty
+
+    def select(
+        self,
+        model: str | None = None,
+        task: str | None = None,
+        conditions: Sequence[str] | None = None,
+    ) -> "Results":
+        """The results of one model, one task or some conditions, in the order given."""
+        named: list[Run | Finding] = [*self.runs, *self.findings]
+        if model is not None:
+            _check_name("model", model, [each.model for each in named])
+        if task is not None:
+            _check_name("task", task, [each.task for each in named])
+
+        def wanted(each: Run | Finding) -> bool:
+            return model in (None, each.model) and task in (None, each.task)
+
+        parts = [part for part in self._parts if wanted(part.run)]
+        if conditions is not None:
+            conditions = [conditions] if isinstance(conditions, str) else list(conditions)
+            self._check_conditions(*conditions)
+            parts = [kept for part in parts if (kept := part.only(conditions)).run.conditions]
+        return Results(parts, self.tables, filter(wanted, self.findings))
+
+    def summary(self, baseline: str | None = None) -> pd.DataFrame:
+        """A row per model, task and condition, with its paired accuracy difference from `baseline`.
+
+        The default is each task's first condition. `p_holm` is corrected within a model and task.
+        """
+        if baseline is not None:
+            self._check_conditions(baseline)
+        metrics = figures.metric_names(self.frame)
+        records = []
+        for (model, task), conditions in self._groups.items():
+            against = next(iter(conditions)) if baseline is None else baseline
+            records += [
+                {"model": model, "task": task, "condition": name}
+                | figures.describe(rows, metrics)
+                | {"baseline": against}
+                | _contrast(conditions, name, against, "accuracy")
+                for name, rows in conditions.items()
+                if len(rows)
+            ]
+        columns = [*NAMES, *figures.describe(self.frame[:0], metrics), "baseline", *_DIFFERENCE]
+        summary = _corrected(records, [*columns, "p", "p_holm", "same_cells"], ["model", "task"])
+        return summary.drop(columns="p")
+
+    def estimate(self, metric: str = "accuracy") -> pd.DataFrame:
+        """`model, task, condition, estimate, low, high`."""
+        figures.check_metric(self.frame, metric)
+        records = [
+            (*names, name, *figures.mean_of(rows, metric)[:3])
+            for names, conditions in self._groups.items()
+            for name, rows in conditions.items()
+            if len(rows)
+        ]
+        return pd.DataFrame(records, columns=[*NAMES, *_INTERVAL])
+
+    def compare(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
+        """Condition `a` minus condition `b`, paired, for each model and task that has both."""
+        self._check_conditions(a, b)
+        figures.check_metric(self.frame, metric)
+        pairs = {
+            names: (conditions[a], conditions[b])
+            for names, conditions in self._groups.items()
+            if a in conditions and b in conditions
+        }
+        return _differences(pairs, ["model", "task"], metric)
+
+    def compare_models(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
+        """Model `a` minus model `b`, paired, for each task and condition that is alike in both."""
+        figures.check_metric(self.frame, metric)
+        first, second = (self.select(model=name)._meanings() for name in (a, b))
+        alike = [names for names in first if first[names] == second.get(names)]
+        if not alike:
+            raise MechtaskError(
+                f"{a} and {b} share no task and condition with the same draws, so nothing pairs "
+                "up. Run both with the same data, sampling and conditions."
+            )
+        if unlike := [" / ".join(names) for names in first | second if names not in alike]:
+            warnings.warn(
+                f"Left out, since {a} and {b} were not both run on them with the same draws and "
+                f"settings: {', '.join(unlike)}.",
+                stacklevel=2,
+            )
+        pairs = {
+            (task, name): (self._groups[a, task][name], self._groups[b, task][name])
+            for task, name in alike
+        }
+        return _differences(pairs, ["task", "condition"], metric)
+
+    def table(self, table: Table, metric: str = "accuracy") -> pd.DataFrame:
+        """The table's rows that have results, each with its difference from the table's baseline.
+
+        `p_holm` is corrected over all tasks, rows and controls of one model.
+        """
+        figures.check_metric(self.frame, metric)
+        headings = table.rows | table.controls
+        _check_name("row", table.baseline, list(headings))
+        baseline = headings[table.baseline]
+        records = [
+            {"model": model, "task": task, "row": row, "condition": name, "control": control}
+            | figures.interval(figures.mean_of(conditions[name], metric))
+            | _contrast(conditions, name, baseline, metric)
+            | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
+            for (model, task), conditions in self._groups.items()
+            if _has_table(conditions, headings.values(), baseline)
+            for control, section in ((False, table.rows), (True, table.controls))
+            for row, name in section.items()
+            if len(conditions.get(name, ()))
+        ]
+        columns = ["model", "task", "row", "condition", "control", *_INTERVAL, *_DIFFERENCE]
+        return _corrected(
+            records, [*columns, "p", "p_holm", "visible_tokens", "same_cells"], ["model"]
+        )
+
+    def plot(self) -> "Figure":
+        """Each condition's accuracy, with its interval."""
+        from mechtask.results.plots import plot_results
+
+        return plot_results(self)
+
+    def __repr__(self) -> str:
+        lines = [f"Results: {len(self.frame)} rows, {len(self.findings)} findings"]
+        if not self.complete:
+            lines[0] += f"; incomplete, {self.missing['missing'].sum()} rows are missing"
+        if len(self.frame):
+            accuracy = self.estimate().rename(columns={"estimate": "accuracy"})
+            lines.append(accuracy.to_string(index=False, max_rows=40, float_format="{:.3f}".format))
+        return "\n".join(lines)
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        return frames.scored_rows(self._parts)
+
+    @cached_property
+    def _groups(self) -> dict[tuple[str, str], dict[str, pd.DataFrame]]:
+        """Rows by model and task, then by condition. A condition not yet begun has none."""
+        found = dict(iter(self._rows.groupby(NAMES, sort=False)))
+        return {
+            names: {
+                name: found.get((*names, name), self._rows[:0])
+                for name in frames.condition_order(parts)
+            }
+            for names, parts in frames.by_model_and_task(self._parts).items()
+        }
+
+    def _meanings(self) -> dict[tuple[str, str], tuple[str, str]]:
+        return {
+            (run.task, name): (run.draws_key, description)
+            for run in self.runs
+            for name, description in run.conditions.items()
+        }
+
+    def _check_conditions(self, *names: str) -> None:
+        for name in names:
+            _check_name("condition", name, frames.condition_order(self._parts))
+
+
+def _check_name(kind: str, name: str, known: list[str]) -> None:
+    if name not in known:
+        raise MechtaskError(f"There is no {kind} {name!r}. Choose from {sorted(set(known))}.")
+
+
+def _has_table(conditions: dict[str, pd.DataFrame], names: Iterable[str], baseline: str) -> bool:
+    """Tables share baselines, so a baseline alone is no sign that this one was run on a task."""
+    return not conditions.keys().isdisjoint(set(names) - {baseline} or {baseline})
+
+
+def _contrast(
+    conditions: dict[str, pd.DataFrame], name: str, baseline: str, metric: str
+) -> dict[str, Any]:
+    """The baseline's own row has no difference, and counts as no test."""
+    if name == baseline or baseline not in conditions:
+        return dict.fromkeys([*_DIFFERENCE, "p"], np.nan) | {"same_cells": True}
+    pair = conditions[name], conditions[baseline]
+    difference = figures.difference_of(*pair, metric)
+    return figures.interval(difference, "difference") | {
+        "p": float(difference.p),
+        "same_cells": figures.same_cells(*pair),
+    }
+
+
+def _corrected(
+    records: list[dict[str, Any]], columns: list[str], family: list[str]
+) -> pd.DataFrame:
+    frame = pd.DataFrame(records, columns=columns)
+    # Two rows that show one condition are one test.
+    tests = frame.drop_duplicates(NAMES)
+    tests = tests[NAMES].assign(p_holm=tests.groupby(family)["p"].transform(holm))
+    return _warn_if_unlike(frame.drop(columns="p_holm").merge(tests, how="left")[columns])
+
+
+def _differences(
+    pairs: dict[tuple[str, str], tuple[pd.DataFrame, pd.DataFrame]], names: list[str], metric: str
+) -> pd.DataFrame:
+    records = [
+        (*key, *figures.difference_of(a, b, metric), figures.same_cells(a, b))
+        for key, (a, b) in pairs.items()
+    ]
+    return _warn_if_unlike(pd.DataFrame(records, columns=[*names, *_INTERVAL, "p", "same_cells"]))
+
+
+def _warn_if_unlike(frame: pd.DataFrame) -> pd.DataFrame:
+    if not frame["same_cells"].all():
+        warnings.warn(
+            "Some compared rows differ in their seeds or examples (see `same_cells`). Differences "
+            "use only those that both sides have. Run all conditions at one size to mend this.",
+            stacklevel=4,
+        )
+    return frame

@@ -1,0 +1,91 @@
+"""Which runs extend each other, and which only share a name."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+import pandas as pd
+
+from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Run
+
+CELL = ["seed", "example"]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One run, what it planned, and those rows of the plan that have their scores."""
+
+    run: Run
+    plan: pd.DataFrame
+    rows: pd.DataFrame
+
+    @classmethod
+    def join(cls, run: Run, plan: pd.DataFrame, scores: pd.DataFrame) -> "Part":
+        plan = plan[list(PLAN_COLUMNS)]
+        rows = plan.merge(scores.drop_duplicates("key"), on="key")
+        others = [name for name in scores if name not in SCORE_COLUMNS and rows[name].isna().all()]
+        return cls(run, plan, rows.drop(columns=others))
+
+    def only(self, conditions: Sequence[str]) -> "Part":
+        run = replace(
+            self.run,
+            conditions={c: self.run.conditions[c] for c in conditions if c in self.run.conditions},
+            samples={c: self.run.samples[c] for c in conditions if c in self.run.samples},
+        )
+        plan, rows = (f[f["condition"].isin(conditions)] for f in (self.plan, self.rows))
+        return Part(run, plan, rows)
+
+
+def distinguish(parts: Sequence[Part]) -> list[Part]:
+    """Rename runs, given oldest first, so that one model and task name has one meaning.
+
+    A run that disagrees with a later one on any condition is set apart whole: a changed baseline
+    must not be paired with the conditions that were run beside the old one.
+    """
+    models = _Names({part.run.model for part in parts})
+    tasks = _Names({part.run.task for part in parts})
+    families: dict[tuple[str, ...], list[list[Part]]] = {}
+    renamed = []
+    for part in reversed(parts):
+        run = part.run
+        model = models.of(run.model, run.model_key)
+        family = families.setdefault((model, run.task, run.task_key, run.draws_key), [])
+        task = tasks.of(run.task, (run.task_key, run.draws_key, _place(part, family)))
+        renamed.append(replace(part, run=replace(run, model=model, task=task)))
+    return renamed[::-1]
+
+
+def _place(part: Part, groups: list[list[Part]]) -> int:
+    """Add `part` to the first group that it agrees with, or to a new one, and say which."""
+    for number, group in enumerate(groups):
+        if all(_agree(part, other) for other in group):
+            group.append(part)
+            return number
+    groups.append([part])
+    return len(groups) - 1
+
+
+def _agree(a: Part, b: Part) -> bool:
+    shared = a.run.conditions.keys() & b.run.conditions.keys()
+    if any(a.run.conditions[name] != b.run.conditions[name] for name in shared):
+        return False
+    both = a.plan[a.plan["condition"].isin(shared)].merge(
+        b.plan[b.plan["condition"].isin(shared)], on=["condition", *CELL]
+    )
+    return bool((both["key_x"] == both["key_y"]).all())
+
+
+class _Names:
+    """The first meaning asked for keeps a name, and each further one gets a name of its own."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._given: dict[str, dict[Hashable, str]] = {}
+
+    def of(self, name: str, meaning: Hashable) -> str:
+        given = self._given.setdefault(name, {meaning: name})
+        if meaning not in given:
+            candidates = (f"{name} [earlier {number}]" for number in count(1))
+            given[meaning] = next(new for new in candidates if new not in self._taken)
+            self._taken.add(given[meaning])
+        return given[meaning]
