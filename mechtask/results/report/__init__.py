@@ -1,0 +1,1 @@
+"""The report: tables, claims and figures made from stored results."""

@@ -1,0 +1,116 @@
+"""What a report holds, whichever format it is written in."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+
+from mechtask.results.plots import plot_finding, plot_intervals
+from mechtask.results.records import Finding
+from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK, Evidence
+from mechtask.results.report.figure_one import figure_one
+from mechtask.results.report.flips import flip_grids
+from mechtask.results.report.grid import Grid
+from mechtask.results.report.prompts import cue_grids
+from mechtask.results.report.tables import TableView, compare_models, runs_grid
+from mechtask.results.report.verdicts import claim_grids
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    caption: str
+    figure: Figure
+
+
+@dataclass(frozen=True)
+class Chapter:
+    name: str
+    grids: list[Grid] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    folded: list[Grid] = field(default_factory=list)
+    """Grids that the page shows on a click."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    caveats: list[str]
+    opening: Chapter
+    claims: Chapter
+    tables: list[Chapter]
+    findings: Chapter
+
+    @property
+    def chapters(self) -> list[Chapter]:
+        return [self.opening, self.claims, *self.tables, self.findings]
+
+
+def gather(evidence: Evidence) -> Contents:
+    """Warnings from the statistics become the report's caveats, where its readers see them."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        figures = [
+            Picture("Figure 1, redrawn", caption, figure)
+            for model in evidence.models
+            for figure, caption in figure_one(evidence, model)
+        ]
+        runs = [runs_grid(evidence)] if evidence.everything.runs else []
+        claims = Chapter("Claims", claim_grids(evidence))
+        tables = _tables(evidence)
+    findings = evidence.everything.findings
+    pictures = [_picture(evidence, finding) for finding in findings if len(finding.frame)]
+    caveats = _caveats(evidence) + [str(w.message) for w in caught if w.category is UserWarning]
+    return Contents(
+        list(dict.fromkeys(caveats)),
+        Chapter("Runs", runs, figures),
+        claims,
+        tables,
+        Chapter("Findings", pictures=pictures),
+    )
+
+
+def _tables(evidence: Evidence) -> list[Chapter]:
+    differences = compare_models(evidence)
+    views = [TableView(evidence, table) for table in evidence.tables]
+    views = [view for view in views if view.records]
+    chapters = []
+    for view in views:
+        grids = [view.accuracy(), *view.papers(), *view.model_differences(differences)]
+        folded = [*view.details(), *flip_grids(view)]
+        (grids if view.table.paper_table == 2 else folded).append(view.tokens())
+        chapters.append(Chapter(view.name, grids, [_plot(view)], folded))
+    if cues := cue_grids(evidence):
+        earlier = sum(view.table.paper_table in range(6) for view in views)
+        chapters.insert(earlier, Chapter("Table 6", cues))
+    return chapters
+
+
+def _plot(view: TableView) -> Picture:
+    controls = {f"control: {row}": name for row, name in view.table.controls.items()}
+    frame = view.evidence.to_plot(view.table.rows | controls)
+    tasks = [view.evidence.task_title(task) for task in view.tasks]
+    frame = frame[frame["model"].isin(view.models) & frame["task"].isin(tasks)]
+    return Picture(f"{view.name}, plotted", "", plot_intervals(frame))
+
+
+def _picture(evidence: Evidence, finding: Finding) -> Picture:
+    title = f"{finding.title} ({finding.model}, {evidence.task_title(finding.task)})"
+    return Picture(title, finding.caption, plot_finding(finding))
+
+
+def _caveats(evidence: Evidence) -> list[str]:
+    results, caveats = evidence.everything, []
+    if not results.complete:
+        caveats.append(
+            f"{INCOMPLETE_MARK} Incomplete: {results.missing['missing'].sum()} planned rows have "
+            "no scores. Repeat the command to finish them."
+        )
+    if evidence.sample_tasks:
+        caveats.append(
+            f"{SAMPLE_MARK} Model-written sample rows: {', '.join(sorted(evidence.sample_tasks))}. "
+            "They show that a run works; their figures say nothing about a real dataset."
+        )
+    if (evidence.summary["seeds"] == 1).any():
+        caveats.append("Intervals from one seed leave out the choice of demonstrations.")
+    empty = [finding for finding in results.findings if finding.frame.empty]
+    return caveats + [f"{f.title} ({f.model}, {f.task}) has no rows to draw." for f in empty]

@@ -1,0 +1,79 @@
+"""What figures share: showing in a notebook, keeping text as text, and writing out tokens."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False, "fontsize": 8}
+"""For users' text, in which `$x$` is no formula."""
+
+CHARACTER, LINE = 8 * 0.602 / 72, 0.18
+"""The inches that a character of 8-point DejaVu Sans Mono takes, and a line of tokens."""
+
+
+class Plot(Figure):
+    """A figure that a notebook shows even where pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=110)
+        return image.getvalue()
+
+
+def draw_tokens(
+    axes: Axes, tokens: Sequence[str], colours: Sequence[Any], columns: int, ink: Any = None
+) -> None:
+    """Writes tokens on their colours, `columns` characters a line. `ink` colours their text."""
+    boxes, fills = [], []
+    for index, line, start, text in _place(tokens, columns):
+        left, right, top, bottom = start + 0.04, start + len(text) - 0.04, line + 0.06, line + 0.94
+        boxes.append([(left, top), (right, top), (right, bottom), (left, bottom)])
+        fills.append(colours[index])
+        dark = np.dot(to_rgb(colours[index]), (0.3, 0.59, 0.11)) < 0.45
+        colour = ink[index] if ink else "white" if dark else "black"
+        word = text.lstrip()
+        style = {"family": ["DejaVu Sans Mono", "monospace"], "color": colour, "in_layout": False}
+        axes.text(start + len(text) - len(word), line + 0.72, word, **PLAIN, **style)
+    axes.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0))
+    axes.set(xlim=(0, columns), ylim=(count_lines(tokens, columns), 0), xticks=[], yticks=[])
+    axes.set_axis_off()
+
+
+def count_lines(tokens: Sequence[str], columns: int) -> int:
+    return 1 + max((line for _, line, _, _ in _place(tokens, columns)), default=0)
+
+
+def _place(tokens: Sequence[str], columns: int) -> list[tuple[int, int, int, str]]:
+    """Each piece of a token: the token's index, its line, its column and its text."""
+    pieces, line, column = [], 0, 0
+    for index, token in enumerate(tokens):
+        visible = str(token).replace("\n", "↵\n").replace("\t", "→").replace("\r", "←") or "∅"
+        for part in visible.splitlines(keepends=True):
+            text = printable(part.removesuffix("\n"))
+            for start in range(0, len(text), columns):
+                piece = text[start : start + columns]
+                if column + len(piece) > columns:
+                    line, column = line + 1, 0
+                pieces.append((index, line, column, piece))
+                column += len(piece)
+            if part.endswith("\n"):
+                line, column = line + 1, 0
+    return pieces
+
+
+def shorten(value: object, length: int) -> str:
+    """Cuts from the middle, since long names often differ at their ends."""
+    text, half = printable(str(value)), (length - 1) // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+
+
+def printable(text: str) -> str:
+    """Control characters have no glyph, and SVG forbids them."""
+    return re.sub(r"[\x00-\x1f\x7f\ufffe\uffff]", "\ufffd", text.replace("\n", "↵"))

@@ -1,0 +1,151 @@
+"""Whether a model and task bear out each of the paper's claims."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import pandas as pd
+
+from mechtask.results.figures import difference_of
+from mechtask.results.report.claims import CLAIMS, MAJORITY, Claim, Relation
+from mechtask.results.report.evidence import Evidence
+from mechtask.results.report.grid import LEVEL, Cell, Grid, Row, Section, cell, interval, number
+from mechtask.results.report.paper import NORMAL
+from mechtask.results.statistics import Estimate, holm
+
+SUPPORTED, CONTRADICTED, UNDECIDED = "supported", "contradicted", "undecided"
+MARGIN = 0.03
+"""An interval inside this many points, either way, shows that there is no difference."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    remark: str
+    accuracy: Estimate
+    choice: Estimate
+    mark: str
+
+
+def decide(relation: Relation, difference: Estimate, p_holm: float) -> str:
+    """Judge `a relation b` from the paired difference `a - b`."""
+    significant = p_holm < LEVEL
+    alike = difference.low > -MARGIN and difference.high < MARGIN
+    far_below = significant and difference.high < -MARGIN
+    if relation == "≈":
+        holds, fails = alike, far_below or (significant and difference.low > MARGIN)
+    elif relation == "≥":
+        holds, fails = difference.low > -MARGIN, far_below
+    else:
+        holds = significant and difference.estimate > 0
+        fails = (significant and difference.estimate < 0) or (alike and difference.low <= 0)
+    return SUPPORTED if holds else CONTRADICTED if fails else UNDECIDED
+
+
+def describe_effect(accuracy: Estimate, choice: Estimate) -> str:
+    """Whether a significant effect on accuracy is one of format: absent from the choice."""
+    if max(-accuracy.low, accuracy.high) < MARGIN:
+        return "under 3 points"
+    if pd.isna(choice.low):
+        return ""
+    size = abs(accuracy.estimate)
+    least, most = (
+        (choice.low, choice.high) if accuracy.estimate > 0 else (-choice.high, -choice.low)
+    )
+    if least > 0:
+        return "mostly format" if most < size / 2 else ""
+    return "format" if most < size else "may be format"
+
+
+def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
+    """The claims whose rows were run. They are one family for Holm's correction."""
+    tables = {
+        table.paper_table: {
+            row: name
+            for row, name in (table.rows | table.controls).items()
+            if (model, task, name) in evidence.figures
+        }
+        for table in evidence.tables
+        if table.paper_table
+    }
+    claims = [c for c in CLAIMS if {c.a, c.b} - {MAJORITY} <= tables.get(c.table, {}).keys()]
+    pairs = {claim: _pair(evidence, model, task, claim, tables[claim.table]) for claim in claims}
+    effects = {claim: difference_of(*pair, "accuracy") for claim, pair in pairs.items()}
+    normal = next((rows[NORMAL] for rows in tables.values() if NORMAL in rows), None)
+    learns = normal is not None and _beats_majority(evidence.rows(model, task, normal))
+    verdicts = {}
+    for claim, p_holm in zip(claims, holm([each.p for each in effects.values()]), strict=True):
+        accuracy, choice = effects[claim], difference_of(*pairs[claim], "choice_accuracy")
+        outcome = decide(claim.relation, accuracy, p_holm)
+        remark = describe_effect(accuracy, choice) if p_holm < LEVEL else ""
+        if normal is None:
+            outcome, remark = UNDECIDED, "normal ICL not run"
+        elif len(set(pairs[claim][0]["seed"]) & set(pairs[claim][1]["seed"])) < 2:
+            outcome, remark = UNDECIDED, "too few seeds"
+        elif not learns:
+            outcome, remark = UNDECIDED, "ICL not above majority"
+        names = [tables[claim.table].get(row, "") for row in (claim.a, claim.b)]
+        mark = evidence.mark(model, task, *names)
+        verdicts[claim] = Verdict(outcome, remark, accuracy, choice, mark)
+    return verdicts
+
+
+def claim_grids(evidence: Evidence) -> list[Grid]:
+    """A grid per model: a row per claim, a column per task."""
+    grids = []
+    for model in evidence.models:
+        verdicts = {
+            task: found for task in evidence.tasks if (found := judge(evidence, model, task))
+        }
+        claims = [c for c in CLAIMS if any(c in found for found in verdicts.values())]
+        sections = [
+            Section(
+                f"Section {section}, Table {table}",
+                [
+                    Row(cell(c.statement, c.contrast), [_cell(v.get(c)) for v in verdicts.values()])
+                    for c in group
+                ],
+            )
+            for (section, table), group in groupby(claims, lambda c: (c.section, c.table))
+        ]
+        caption = (
+            "Under each verdict: the left row's accuracy minus the right row's, in points, its "
+            "95% interval, and the same difference in choice accuracy."
+        )
+        if untested := len(CLAIMS) - len(claims):
+            caption += f" The rows of {untested} more claims were not run at the paper's settings."
+        columns = [evidence.task_title(task) for task in verdicts]
+        if claims:
+            grids.append(
+                Grid(f"Claims, {model}", caption, "Claim", columns, sections, style="claims")
+            )
+    return grids
+
+
+def _cell(verdict: Verdict | None) -> Cell:
+    if verdict is None:
+        return Cell()
+    accuracy, choice = verdict.accuracy, verdict.choice
+    return cell(
+        verdict.outcome + verdict.mark,
+        f"{number(accuracy.estimate, signed=True)} {interval(accuracy.low, accuracy.high)}",
+        "" if pd.isna(choice.estimate) else f"choice {number(choice.estimate, signed=True)}",
+        verdict.remark,
+        style=verdict.outcome,
+    )
+
+
+def _pair(
+    evidence: Evidence, model: str, task: str, claim: Claim, names: dict[str, str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    a = evidence.rows(model, task, names[claim.a])
+    return a, _majority(a) if claim.b == MAJORITY else evidence.rows(model, task, names[claim.b])
+
+
+def _majority(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a model that always gives the commonest label."""
+    correct = rows["label"] == rows["label"].value_counts().idxmax()
+    return rows.assign(correct=correct, choice_correct=correct)
+
+
+def _beats_majority(rows: pd.DataFrame) -> bool:
+    return bool(difference_of(rows, _majority(rows), "accuracy").low > 0)
