@@ -1,5 +1,7 @@
 """From rows of results to figures with intervals. `rows` are one model, task and condition's."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -12,6 +14,17 @@ from mechtask.results.versions import CELL
 _BUILT_IN = ("accuracy", "choice_accuracy", "non_label", "margin", "logprob")
 _SHARES = _BUILT_IN[:3]
 _COLUMNS = {"accuracy": "correct", "choice_accuracy": "choice_correct"}
+_RESERVED = {
+    *("model", "task", *PLAN_COLUMNS, *_BUILT_IN, "majority", "seeds", "examples", "estimate"),
+    *("accuracy_gold_in_demos", "accuracy_gold_not_in_demos"),
+    *("baseline", "difference", "p", "p_holm", "same_cells"),
+} - set(SCORE_COLUMNS)
+
+
+def check_extra_columns(names: Iterable[str]) -> None:
+    """A user's metric under one of our names would hide our figure, or be hidden by it."""
+    if taken := sorted(_RESERVED.intersection(names)):
+        raise MechtaskError(f"Results already use the name {taken[0]!r}. Rename that metric.")
 
 
 def metric_names(frame: pd.DataFrame) -> list[str]:

@@ -13,7 +13,7 @@ from mechtask.results import figures, frames
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Run, Table
 from mechtask.results.statistics import holm
-from mechtask.results.versions import Part, distinguish
+from mechtask.results.versions import Part, distinguish, version_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,6 +43,7 @@ class Results:
     @classmethod
     def join(cls, run: Run, plan: pd.DataFrame, scores: pd.DataFrame) -> "Results":
         """One run's results: the rows of its plan that have scores."""
+        figures.check_extra_columns(scores.columns)
         return cls([Part.join(run, plan, scores)])
 
     @classmethod
@@ -262,7 +263,8 @@ def _corrected(
     frame = pd.DataFrame(records, columns=columns)
     # Two rows that show one condition are one test.
     tests = frame.drop_duplicates(NAMES)
-    tests = tests[NAMES].assign(p_holm=tests.groupby(family)["p"].transform(holm))
+    families = tests.groupby([*family, version_of(tests["task"])])
+    tests = tests[NAMES].assign(p_holm=families["p"].transform(holm))
     return _warn_if_unlike(frame.drop(columns="p_holm").merge(tests, how="left")[columns])
 
 

@@ -35,12 +35,10 @@ class ScoreFolder:
         self._keys[name] = _keys_of(table)
 
     def find(self, keys: Iterable[str]) -> pd.DataFrame:
-        """A row for each key that is stored, in the order asked. The first one written counts."""
-        wanted = pa.array(keys, _KEY_TYPE)
-        wanted = wanted.unique()
+        """A row for each key that is stored, in the order asked."""
+        wanted = pa.array(keys, _KEY_TYPE).unique()
         groups: dict[tuple, list[pa.Table]] = {}
-        holders = self._files_with(wanted)
-        for name in holders:
+        for name in self._files_with(wanted):
             table = self._read(name)
             groups.setdefault((*table.column_names, *table.schema.types), []).append(table)
         if not groups:

@@ -38,15 +38,19 @@ def crossed_mean(values: ArrayLike, bounds: tuple[float, float] | None = None) -
     if bounds and ((grid < bounds[0]) | (grid > bounds[1])).any():
         raise MechtaskError(f"Some values lie outside the bounds {bounds}. Widen or omit them.")
     seen = ~np.isnan(grid)
+    cells = seen.sum((0, 1))
     with np.errstate(divide="ignore", invalid="ignore"):
-        mean = np.where(seen, grid, 0).sum((0, 1)) / seen.sum((0, 1))
+        mean = np.nansum(grid, (0, 1)) / cells
         variance, freedom = _variance_of_mean(np.where(seen, grid - mean, 0), seen)
-        if bounds:
-            figures = _bounded(mean, variance, freedom, seen.any(0).sum(0), bounds)
+        if bounds is None:
+            low, high, p = _unbounded(mean, variance, freedom)
         else:
-            figures = _unbounded(mean, variance, freedom)
-    has_spread = seen.sum((0, 1)) > 1
-    return Estimate(mean, *(np.where(has_spread, figure, np.nan)[()] for figure in figures))
+            low, high, p = _bounded(mean, variance, freedom, seen.any(0).sum(0), bounds)
+        if bounds == SHARE_DIFFERENCE:
+            changed = np.nansum(np.abs(grid), (0, 1)) / cells
+            far = _far_end(mean, variance, freedom, changed)
+            low, high = np.minimum(low, far), np.maximum(high, far)
+    return Estimate(mean, *(np.where(cells > 1, figure, np.nan)[()] for figure in (low, high, p)))
 
 
 def holm(p: ArrayLike) -> Float[np.ndarray, " test"]:
@@ -115,6 +119,18 @@ def _bounded(
     all_missed = np.where(share > null, null / share, (1 - null) / (1 - share)) ** examples
     p = np.clip(np.fmax(p, 2 * all_missed), 0, 1)
     return floor + span * np.clip(low, 0, 1), floor + span * np.clip(high, 0, 1), p
+
+
+def _far_end(mean: Figures, variance: Figures, freedom: Figures, changed: Figures) -> Figures:
+    """A larger difference of shares needs more changed answers, and so would vary more.
+
+    Solves step^2 = pull * (changed + step - (|mean| + step)^2) for the step away from zero.
+    """
+    spread = changed - mean**2
+    pull = np.where(spread > 0, stdtrit(freedom, 1 - TAIL) ** 2 * variance / spread, 0)
+    slope = pull * (1 - 2 * np.abs(mean))
+    step = (slope + np.sqrt(slope**2 + 4 * (1 + pull) * pull * spread)) / (2 * (1 + pull))
+    return np.clip(mean + np.sign(mean) * step, -1, 1)
 
 
 def _p_value(distance: Figures, variance: Figures, freedom: Figures) -> Figures:

@@ -1,6 +1,5 @@
 """The folder that runs write to as they go, and resume from."""
 
-import hashlib
 import json
 import os
 import tempfile
@@ -15,6 +14,8 @@ import pandas as pd
 import pyarrow as pa
 
 from mechtask.errors import MechtaskError
+from mechtask.hashing import digest
+from mechtask.results.figures import check_extra_columns
 from mechtask.results.files import (
     file_names,
     read_file,
@@ -54,6 +55,7 @@ class Store:
 
     def add_scores(self, frame: pd.DataFrame) -> None:
         """Keep one unit of work. It is on the disk when this returns."""
+        check_extra_columns(frame.columns)
         if len(frame):
             self._scores.add(frame)
 
@@ -73,8 +75,7 @@ class Store:
         self._put("findings", identity, record, to_arrow(finding.frame))
 
     def _put(self, kind: str, identity: object, record: dict[str, Any], table: pa.Table) -> None:
-        name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
-        path = self.folder / kind / f"{name}.parquet"
+        path = self.folder / kind / f"{digest(json.dumps(identity))}.parquet"
         write_file(path, table, record=record, written=time.time_ns())
 
 
@@ -110,13 +111,13 @@ def _parts(folders: list[Path]) -> list[Part]:
         return []
     keys = pd.concat([plan["key"] for _, plan in runs])
     scores = pd.concat([score_folder(folder).find(keys) for folder in folders])
-    scores = scores.drop_duplicates("key").set_index("key", drop=False)
-    return [
-        Part.join(
-            run, plan, scores.reindex(plan["key"]).dropna(subset="key").reset_index(drop=True)
-        )
-        for run, plan in runs
-    ]
+    scores = scores.drop_duplicates("key")
+    stored = pd.Index(scores["key"])
+    parts = []
+    for run, plan in runs:
+        positions = stored.get_indexer(plan["key"])
+        parts.append(Part.join(run, plan, scores.iloc[positions[positions >= 0]]))
+    return parts
 
 
 def _records(folders: list[Path], kind: str) -> list[tuple[dict[str, Any], pa.Table]]:

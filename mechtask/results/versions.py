@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 
 import pandas as pd
 
 from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Run
 
 CELL = ["seed", "example"]
+Claims = dict[Hashable, str]
+"""What a run says that its names mean: each condition's description, and each row's key."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class Part:
         plan = plan[list(PLAN_COLUMNS)]
         rows = plan.merge(scores.drop_duplicates("key"), on="key")
         others = [name for name in scores if name not in SCORE_COLUMNS and rows[name].isna().all()]
-        return cls(run, plan, rows.drop(columns=others))
+        return cls(run, plan, rows.drop(columns=others).infer_objects())
 
     def only(self, conditions: Sequence[str]) -> "Part":
         run = replace(
@@ -44,35 +46,36 @@ def distinguish(parts: Sequence[Part]) -> list[Part]:
     """
     models = _Names({part.run.model for part in parts})
     tasks = _Names({part.run.task for part in parts})
-    families: dict[tuple[str, ...], list[list[Part]]] = {}
+    families: dict[tuple[str, ...], list[Claims]] = {}
     renamed = []
     for part in reversed(parts):
         run = part.run
         model = models.of(run.model, run.model_key)
         family = families.setdefault((model, run.task, run.task_key, run.draws_key), [])
-        task = tasks.of(run.task, (run.task_key, run.draws_key, _place(part, family)))
+        task = tasks.of(run.task, (run.task_key, run.draws_key, _place(_claims(part), family)))
         renamed.append(replace(part, run=replace(run, model=model, task=task)))
     return renamed[::-1]
 
 
-def _place(part: Part, groups: list[list[Part]]) -> int:
-    """Add `part` to the first group that it agrees with, or to a new one, and say which."""
+def version_of(names: pd.Series) -> pd.Series:
+    """The number that `distinguish` put after each name, or nothing for a current name."""
+    return names.astype(str).str.extract(r" \[earlier (\d+)\]$", expand=False).fillna("")
+
+
+def _claims(part: Part) -> Claims:
+    conditions, seeds, examples, keys = (part.plan[c].tolist() for c in ("condition", *CELL, "key"))
+    cells = zip(conditions, seeds, examples, strict=True)
+    return dict(chain(part.run.conditions.items(), zip(cells, keys, strict=True)))
+
+
+def _place(claims: Claims, groups: list[Claims]) -> int:
+    """Add a run to the first group that it agrees with, or to a new one, and say which."""
     for number, group in enumerate(groups):
-        if all(_agree(part, other) for other in group):
-            group.append(part)
+        if all(group.get(subject, claim) == claim for subject, claim in claims.items()):
+            group.update(claims)
             return number
-    groups.append([part])
+    groups.append(claims)
     return len(groups) - 1
-
-
-def _agree(a: Part, b: Part) -> bool:
-    shared = a.run.conditions.keys() & b.run.conditions.keys()
-    if any(a.run.conditions[name] != b.run.conditions[name] for name in shared):
-        return False
-    both = a.plan[a.plan["condition"].isin(shared)].merge(
-        b.plan[b.plan["condition"].isin(shared)], on=["condition", *CELL]
-    )
-    return bool((both["key_x"] == both["key_y"]).all())
 
 
 class _Names:

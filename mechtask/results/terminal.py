@@ -1,0 +1,153 @@
+"""Tables and findings for the terminal. Users' words go in as `Text`, never as markup."""
+
+import warnings
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table as Grid
+from rich.text import Text
+
+from mechtask.results.figures import describe
+from mechtask.results.frames import NAMES
+from mechtask.results.records import Finding, Table
+from mechtask.results.results import Results
+
+_FINDING_ROWS = 20
+_HEADINGS = ("accuracy", "difference", "choice", "no\nlabel", "visible\ntokens")
+
+
+def print_table(results: Results, table: Table, console: Console) -> None:
+    """A block per model and task, with the controls below the table's own rows."""
+    console.print(_text(table.title, "bold"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some compared rows")  # they get a mark instead
+        rows = results.table(table)
+    if rows.empty:
+        console.print("No results yet.")
+        return
+    rows = rows.merge(_details(results.frame.merge(rows[NAMES].drop_duplicates())))
+    unfinished = set(results.missing[NAMES].itertuples(index=False, name=None))
+    for (model, task), block in rows.groupby(["model", "task"], sort=False):
+        console.print()
+        console.print(_text(f"{task} on {model}: {_size(block)}", "bold"))
+        grid = _block(block, table.baseline)
+        if console.width < 90:
+            grid.padding = 0
+        console.print(grid)
+        headings = (table.rows | table.controls).items()
+        if names := [row for row, name in headings if (model, task, name) in unfinished]:
+            console.print(_text(f"Unfinished: {'; '.join(names)}.", "yellow"))
+        if names := [row for row, _ in headings if row not in set(block["row"])]:
+            console.print(_text(f"No results: {'; '.join(names)}.", "yellow"))
+    console.print()
+    console.print(_text(_legend(rows, table), "dim"))
+
+
+def print_finding(finding: Finding, console: Console) -> None:
+    """The finding's most telling rows. The report has all of them."""
+    names = [name for name in dict.fromkeys((finding.panel, finding.series, finding.x)) if name]
+    rows = _most_telling(finding)
+    grid = _grid(names, [finding.unit])
+    for row in rows.to_dict("records"):
+        figure = _interval(row["estimate"], row.get("low"), row.get("high"), "{:.3g}")
+        grid.add_row(*(_text(row[name]) for name in names), _text(figure))
+    console.print(_text(f"{finding.title}: {finding.task} on {finding.model}", "bold"))
+    console.print(grid)
+    note = finding.caption
+    if len(rows) < len(finding.frame):
+        which = "each line's lowest and highest" if finding.kind == "lines" else "furthest from 0"
+        note += f" Shown: {len(rows)} of {len(finding.frame)} rows, {which}."
+    console.print(_text(note.strip(), "dim"))
+
+
+def _details(frame: pd.DataFrame) -> pd.DataFrame:
+    details = pd.DataFrame(
+        dict(zip(NAMES, names, strict=True)) | describe(rows, ["choice_accuracy", "non_label"])
+        for names, rows in frame.groupby(NAMES)
+    )
+    return details[[*NAMES, "choice_accuracy", "non_label", "majority", "seeds", "examples"]]
+
+
+def _block(rows: pd.DataFrame, baseline: str) -> Grid:
+    grid = _grid([""], list(_HEADINGS))
+    for control, section in rows.groupby("control"):
+        if control:
+            grid.add_section()
+            grid.add_row(_text("Controls", "italic"))
+        for row in section.to_dict("records"):
+            accuracy = (100 * row[name] for name in ("estimate", "low", "high"))
+            gap = (100 * row[f"difference{end}"] for end in ("", "_low", "_high"))
+            mark = "*" if row["p_holm"] < 0.05 else " "
+            cells = (
+                row["row"] + ("" if row["same_cells"] else " †"),
+                _interval(*accuracy, form="{:.1f}"),
+                ("baseline" if row["row"] == baseline else _interval(*gap, form="{:+.1f}")) + mark,
+                _number(100 * row["choice_accuracy"], "{:.1f}"),
+                _number(100 * row["non_label"], "{:.1f}"),
+                _number(row["visible_tokens"], "{:.0f}"),
+            )
+            grid.add_row(*map(_text, cells))
+    return grid
+
+
+def _size(block: pd.DataFrame) -> str:
+    """Of the block's largest row, since a smaller one is marked."""
+    row = block.loc[(block["seeds"] * block["examples"]).idxmax()]
+    size = ", ".join(
+        f"{row[f'{noun}s']} {noun}{'s' * int(row[f'{noun}s'] != 1)}" for noun in ("seed", "example")
+    )
+    return size if pd.isna(row["majority"]) else f"{size}, majority class {row['majority']:.1%}"
+
+
+def _legend(rows: pd.DataFrame, table: Table) -> str:
+    notes = [
+        table.caption,
+        "In percent, with 95% intervals over seeds and examples. Differences are paired.",
+        "* p < 0.05 after Holm's correction.",
+    ]
+    if not rows["same_cells"].all():
+        notes.append("† Other seeds or examples than the baseline: its difference uses the shared.")
+    if (rows["seeds"] == 1).any():
+        notes.append("With one seed, an interval holds for that seed's demonstrations only.")
+    return " ".join(notes).strip()
+
+
+def _most_telling(finding: Finding) -> pd.DataFrame:
+    """Panels and lines take turns, so that none crowds the others out."""
+    frame = finding.frame.reset_index(drop=True)
+    if len(frame) <= _FINDING_ROWS:
+        return frame
+    is_lines = finding.kind == "lines"
+    names = (finding.panel, finding.series if is_lines else None)
+    groups = [frame[name] for name in names if name] or [frame.index * 0]
+    if is_lines:
+        lines = frame["estimate"].groupby(groups, dropna=False)
+        rank = lines.rank(method="first").combine(lines.rank(method="first", ascending=False), min)
+        return frame.loc[rank.nsmallest(_FINDING_ROWS).index].sort_index()
+    size = frame["estimate"].abs()
+    rank = size.groupby(groups, dropna=False).rank(method="first", ascending=False)
+    return frame.loc[size[rank.nsmallest(_FINDING_ROWS).index].nlargest(_FINDING_ROWS).index]
+
+
+def _grid(words: list[str], figures: list[str]) -> Grid:
+    grid = Grid(box=box.HORIZONTALS, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False)
+    for heading in words:
+        grid.add_column(_text(heading), overflow="fold")
+    for heading in figures:
+        grid.add_column(Text(heading), justify="right", no_wrap=True)
+    return grid
+
+
+def _interval(estimate: float, low: float | None, high: float | None, form: str) -> str:
+    ends = "" if pd.isna(low) else f" [{form.format(low)}, {form.format(high)}]"
+    return _number(estimate, form) + ends
+
+
+def _number(value: float, form: str) -> str:
+    return "-" if pd.isna(value) else form.format(value)
+
+
+def _text(value: object, style: str = "") -> Text:
+    """Line breaks and control characters are spelt out, so that they cannot steer the terminal."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)

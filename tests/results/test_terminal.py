@@ -1,0 +1,74 @@
+import io
+
+import pandas as pd
+import pytest
+from rich.console import Console
+
+from mechtask.results.records import Finding, Table
+from mechtask.results.results import Results
+from mechtask.results.terminal import print_finding, print_table
+from tests.results.made_up import made_up, results_of
+
+THREE = {"normal": 1.0, "cut": 0.0, "blind": 0.6}
+ROWS = {"Standard ICL": "normal", "Standard ICL - temp - stop (shuffled)": "cut"}
+TABLE = Table("t", "Title", ROWS, "Standard ICL", controls={"Labels alone": "blind"})
+
+
+def shown(function, *args, width=80):
+    console = Console(file=io.StringIO(), width=width)
+    function(*args, console)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("width", [80, 100])
+def test_every_figure_is_shown_whole(width):
+    results = Results.concat([results_of(THREE, examples=56, task=task) for task in "tu"])
+    text = shown(print_table, results, TABLE, width=width)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    for row in results.summary().query("condition != 'normal'").itertuples():
+        expected = (
+            f"{row.accuracy:.1%} [{row.accuracy_low:.1%}, {row.accuracy_high:.1%}] "
+            f"{row.difference:+.1%} [{row.difference_low:+.1%}, {row.difference_high:+.1%}]* "
+            f"{row.choice_accuracy:.1%} {row.non_label:.1%} {row.visible_tokens:.0f}"
+        ).replace("%", "")
+        assert any(line.endswith(expected) for line in lines), expected
+    assert "u on m: 3 seeds, 56 examples, majority class 33.9%" in lines
+    assert text.index("(shuffled)") < text.index("Controls") < text.index("Labels alone")
+    assert "…" not in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_unfinished_rows_are_named():
+    run, plan, scores = made_up(THREE)
+    text = " ".join(shown(print_table, Results.join(run, plan, scores[:48]), TABLE).split())
+    assert "†" in text.split("Unfinished")[0]
+    assert "Unfinished: Standard ICL - temp - stop (shuffled); Labels alone." in text
+    assert "No results: Labels alone." in text
+    assert "With one seed" in text
+    assert "No results yet" in shown(print_table, Results.join(run, plan, scores[:0]), TABLE)
+
+
+def test_users_words_stay_text():
+    table = Table("t", "[/b] :smile:", {"[red]": "normal", "\x1b[2J": "cut"}, "[red]")
+    text = shown(print_table, results_of(task="[/x]"), table)
+    assert all(words in text for words in ("[/b] :smile:", "[red]", r"\x1b[2J", "[/x]"))
+
+
+def test_a_large_finding_shows_its_largest_effects():
+    frame = pd.DataFrame({"token": [f"w{n}\n" for n in range(100)], "estimate": range(-60, 40)})
+    text = shown(print_finding, Finding("f", "F", "", "m", "t", frame, "tokens", "token", "[b]"))
+    rows = [line.split() for line in text.splitlines() if line.startswith("w")]
+    assert rows == [[rf"w{n}\n", str(n - 60)] for n in range(20)]
+    assert "20 of 100 rows" in text and "[b]" in text
+
+
+def test_each_line_shows_both_of_its_extremes():
+    frame = pd.DataFrame(
+        {"role": role, "layer": layer, "estimate": scale * layer, "low": -1, "high": 99}
+        for role, scale in (("big", 1), ("small", 0.001))
+        for layer in range(30)
+    )
+    finding = Finding("f", "F", "", "m", "t", frame, "lines", "layer", "nats", series="role")
+    lines = [" ".join(line.split()) for line in shown(print_finding, finding).splitlines()]
+    assert {"big 0 0 [-1, 99]", "big 29 29 [-1, 99]", "small 29 0.029 [-1, 99]"} <= set(lines)
+    assert sum("[-1, 99]" in line for line in lines) == 20
