@@ -1,19 +1,29 @@
 """A checkpoint on the hub or in a folder: its settings, and its tensors one at a time."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from mechtask.errors import MechtaskError
+from mechtask.models.quiet import quiet_libraries
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -37,7 +47,7 @@ class Checkpoint:
             raise MechtaskError(f"{self.name} is a file. Give the folder that holds config.json.")
         if self.revision and Path(self.name).is_dir():
             raise MechtaskError(f"{self.name} is a folder and has no revisions. Drop --revision.")
-        with self.explained():
+        with self.explained(), quiet_libraries():
             settings = json.loads(self._file("config.json").read_bytes())
             # A Llama that names its own code is not the Llama that transformers would build.
             kind = settings.get("model_type")
@@ -49,6 +59,24 @@ class Checkpoint:
                     "Read that code, then pass --trust-remote-code to run it."
                 )
             return AutoConfig.from_pretrained(self.name, **self.options)
+
+    def skeleton(self, config: PreTrainedConfig) -> PreTrainedModel:
+        """The transformers model without its weights."""
+        if config.is_encoder_decoder or type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+            raise MechtaskError(
+                f"{self} is a {config.model_type} model, not a decoder-only language model. "
+                "Use one such as HuggingFaceTB/SmolLM2-135M."
+            )
+        with self.explained(), quiet_libraries(), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), trust_remote_code=self.trust_remote_code
+            )
+
+    def mismatch(self, problem: str) -> MechtaskError:
+        return MechtaskError(
+            f"{self} {problem}. Give a complete causal language model "
+            "whose config.json belongs to its weights."
+        )
 
     def tensor_files(self) -> dict[str, Path]:
         """The file that holds each tensor, downloaded if need be."""
@@ -85,7 +113,7 @@ class Checkpoint:
             yield
         except MechtaskError:
             raise
-        except (OSError, ValueError, SafetensorError, hub_errors.StrictDataclassError) as error:
+        except _LOADING_ERRORS as error:
             raise MechtaskError(self._explain(error)) from error
 
     def _explain(self, error: BaseException) -> str:
@@ -102,6 +130,15 @@ class Checkpoint:
         )
 
 
+_LOADING_ERRORS = (
+    OSError,
+    ValueError,
+    KeyError,
+    ImportError,
+    UnpicklingError,
+    SafetensorError,
+    hub_errors.StrictDataclassError,
+)
 _REMEDIES = (
     (
         hub_errors.GatedRepoError,

@@ -1,6 +1,5 @@
 """A Llama checkpoint, read straight into a HookedTransformer."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mechtask.errors import MechtaskError
 from mechtask.models.checkpoint import Checkpoint, read_tensor
 from mechtask.models.lens import HookedTransformer, HookedTransformerConfig
+from mechtask.models.quiet import quiet_libraries
 
 ACTIVATIONS = ("silu", "relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 # "dynamic" differs from "default" only past the context length, where no prompt may go.
@@ -29,7 +29,7 @@ def load_llama(
     _refuse_unmatched_settings(checkpoint, config)
     cfg = _hooked_config(config, dtype, devices)
     reader = _Reader(checkpoint, dtype)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    with quiet_libraries():
         model = HookedTransformer(cfg, move_to_device=False)  # its empty weights are never touched
     for layer, (block, device) in enumerate(zip(model.blocks, devices, strict=True)):
         _assign(block, _block_weights(reader.at(f"model.layers.{layer}.", device), config), device)
@@ -138,10 +138,12 @@ class _Reader:
         joined = torch.empty(sum(rows), *columns, dtype=self.dtype, device=device)
         for key, part in zip(shapes, joined.split(rows), strict=True):
             if key not in self.unread:
-                raise self._mismatch(f"has no weights for {key}")
+                raise self.checkpoint.mismatch(f"has no weights for {key}")
             stored = read_tensor(self.unread.pop(key), key)
             if stored.shape != part.shape:
-                raise self._mismatch(f"stores {key} as {tuple(stored.shape)}, not {shapes[key]}")
+                raise self.checkpoint.mismatch(
+                    f"stores {key} as {tuple(stored.shape)}, not {shapes[key]}"
+                )
             part.copy_(stored)
         return joined
 
@@ -151,13 +153,9 @@ class _Reader:
     def refuse_leftovers(self) -> None:
         # Early checkpoints also saved the rotary frequencies, which follow from the settings.
         if leftovers := [key for key in self.unread if not key.endswith("rotary_emb.inv_freq")]:
-            raise self._mismatch(f"has weights that its settings do not use, like {leftovers[0]}")
-
-    def _mismatch(self, problem: str) -> MechtaskError:
-        return MechtaskError(
-            f"{self.checkpoint} {problem}. Give a complete causal language model "
-            "whose config.json belongs to its weights."
-        )
+            raise self.checkpoint.mismatch(
+                f"has weights that its settings do not use, like {leftovers[0]}"
+            )
 
 
 def _block_weights(read: Callable[[Shapes], torch.Tensor], config: Any) -> Weights:

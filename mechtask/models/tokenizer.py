@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from mechtask.errors import MechtaskError
 from mechtask.models.checkpoint import Checkpoint
 from mechtask.models.lens import Model
+from mechtask.models.quiet import quiet_libraries
 
 _AS_TRAINED = "_mechtask_as_trained"  # an attribute, so that it survives copying and pickling
 
@@ -31,7 +32,7 @@ def prompt_tokenizer(model: Model) -> PreTrainedTokenizerBase:
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
-    with checkpoint.explained():
+    with checkpoint.explained(), quiet_libraries():
         tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.name, **checkpoint.options)
     _require_offsets(tokenizer)
     # Without its files, a tokenizer class may still build itself, from special tokens alone.

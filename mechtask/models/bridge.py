@@ -1,0 +1,111 @@
+"""Other families and quantised models: transformers loads them, a TransformerBridge wraps them."""
+
+import copy
+import importlib.util
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+
+from mechtask.errors import MechtaskError
+from mechtask.models.checkpoint import Checkpoint
+from mechtask.models.lens import TransformerBridge, bridge_parts, bridge_sources, select_adapter
+from mechtask.models.memory import free_bytes
+from mechtask.models.quiet import quiet_libraries
+from mechtask.models.trust import disagreement, probe_tokens, require_knockouts, tolerance
+
+
+def load_bridge(
+    checkpoint: Checkpoint,
+    skeleton: PreTrainedModel,
+    dtype: torch.dtype,
+    quantize: str | None,
+    devices: list[torch.device],
+) -> TransformerBridge:
+    architecture, config = type(skeleton).__name__, skeleton.config
+    _refuse_unsupported(checkpoint, architecture, config, quantize)
+    original = load_original(checkpoint, dtype, quantize, devices)
+    with quiet_libraries(), torch.no_grad():
+        # The bridge replaces attention and norms in place, so this is the time to compare.
+        tokens = probe_tokens(config.get_text_config().vocab_size, devices[0])
+        expected = original(tokens, use_cache=False).logits
+        model = bridge_sources.build_bridge_from_module(
+            original, architecture, hf_config=copy.deepcopy(config), dtype=dtype, device=devices[0]
+        )
+        gap = disagreement(model(tokens, use_cache=False), expected)
+    if not gap <= tolerance(model):
+        raise MechtaskError(
+            f"TransformerLens does not reproduce {checkpoint} ({architecture}): {gap:.1%} of the "
+            "next token's probability differs from transformers'. "
+            "Try --dtype float32, or use another model."
+        )
+    model.cfg.model_name = str(checkpoint)
+    require_knockouts(model)
+    return model
+
+
+def load_original(
+    checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None, devices: list[torch.device]
+) -> PreTrainedModel:
+    """The model in plain transformers, which quantises each matrix as it reads it."""
+    options = checkpoint.options | _placement(devices)
+    if quantize:
+        options["quantization_config"] = _quantization(quantize, dtype)
+    checkpoint.tensor_files()  # downloads them, while progress still shows
+    with quiet_libraries():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.name,
+            dtype=dtype,
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,  # to be refused below, by name
+            output_loading_info=True,
+            **options,
+        )
+    if absent := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+        raise checkpoint.mismatch(f"has no weights of the right shape for {min(absent)}")
+    for module in model.modules():
+        # That kernel repacks the weights, computes in bfloat16 whatever was asked for,
+        # and has no gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def _placement(devices: list[torch.device]) -> dict[str, Any]:
+    if len(set(devices)) == 1:
+        return {"device_map": {"": devices[0]}}
+    return {"device_map": "balanced", "max_memory": {d.index: free_bytes(d) for d in devices}}
+
+
+def _quantization(quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise MechtaskError("--quantize needs bitsandbytes. Run: pip install bitsandbytes")
+    if quantize == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+
+
+def _refuse_unsupported(
+    checkpoint: Checkpoint, architecture: str, config: Any, quantize: str | None
+) -> None:
+    try:
+        adapter = select_adapter(
+            bridge_sources.build_bridge_config_from_hf(
+                copy.deepcopy(config), architecture, checkpoint.name, torch.float32
+            )
+        )
+    except ValueError as error:
+        raise MechtaskError(
+            f"TransformerLens has no bridge for {checkpoint} ({architecture}). "
+            "Use a Llama, Mistral, Qwen, Gemma, GPT-2 or Pythia model."
+        ) from error
+    blocks = adapter.component_mapping.get("blocks")
+    attention = blocks.submodules.get("attn") if blocks is not None else None
+    quantized = quantize or getattr(config, "quantization_config", None)
+    if quantized and isinstance(attention, bridge_parts.JointQKVAttentionBridge):
+        raise MechtaskError(
+            f"{checkpoint} keeps Q, K and V in one matrix, which TransformerLens cannot split "
+            "once it is quantised. Use unquantised weights, with --dtype bfloat16 to save memory."
+        )
