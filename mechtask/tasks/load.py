@@ -2,21 +2,15 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from mechtask.errors import MechtaskError
-from mechtask.tasks.files import READERS
+from mechtask.tasks.assemble import assemble
+from mechtask.tasks.files import READERS, read_sheet
 from mechtask.tasks.hub import read_hub
-from mechtask.tasks.limits import MAX_LABELS
-from mechtask.tasks.rows import TEXT, Rows, Sheet, finish, listing, pick_columns
-from mechtask.tasks.sampling import split
 from mechtask.tasks.spec import BUILTIN, HubSpec, Spec, make_template, read_spec
 from mechtask.tasks.task import Task
 
@@ -72,26 +66,26 @@ def load_task(
         name: what results call the task.
     """
     spec = _task_file(source) or _plain_spec(source, data)
-    spec.name = name or spec.name
+    spec.label = label or spec.label
     if open_answers:
         spec.open_answers, spec.labels = True, None
-    if stopwords is not None:
-        is_file = isinstance(stopwords, str | os.PathLike)
-        spec.stopwords = Path(stopwords) if is_file else list(stopwords)  # type: ignore[arg-type]
-    if data is not None and not spec.train:
-        spec.hub = None
-    columns = _names(fields)
-    if hub := spec.hub:
+    if isinstance(stopwords, str | os.PathLike):
+        spec.stopwords = Path(stopwords).expanduser()
+    elif stopwords is not None:
+        spec.stopwords = list(stopwords)
+    if (hub := spec.hub) and data is None:
         hub.config, hub.splits = hub_config or hub.config, _names(hub_splits) or hub.splits
         sheets = read_hub(hub)
-        columns, label = columns or hub.fields, label or hub.label
     elif hub_config or hub_splits:
         raise MechtaskError(f"{spec.name} is not read from the hub. Drop the hub options.")
     else:
-        sheets = [Sheet.read(part) for part in _local_parts(spec, source, data)]
-    if (test := spec.test if test is None else test) is not None:
-        sheets[1:] = [Sheet.read(test)]
-    return _assemble(spec, sheets, columns, label or spec.label)
+        sheets = [read_sheet(part, spec.label) for part in _local_parts(spec, source, data)]
+    if test is not None or spec.test:
+        sheets[1:] = [read_sheet(spec.test if test is None else test, spec.label)]
+    if test is not None and spec.source:
+        spec.source += f"; test rows from {sheets[1].origin}"
+    spec.name = name or spec.name
+    return assemble(spec, sheets, _names(fields))
 
 
 def _names(names: str | Sequence[str] | None) -> list[str] | None:
@@ -127,6 +121,8 @@ def _plain_spec(source: Any, data: Location | None) -> Spec:
 
 def _local_parts(spec: Spec, source: Any, data: Location | None) -> list[Any]:
     """The training rows and, if there are any, the test rows: as files or objects."""
+    if isinstance(source, Mapping) and set(source) == {"train", "test"}:
+        return [source["train"], source["test"]]
     if not isinstance(source, str | os.PathLike):
         return [source]
     if spec.train:
@@ -150,58 +146,3 @@ def _split_files(folder: Path) -> list[Path]:
             )
         found += files
     return found
-
-
-def _assemble(spec: Spec, sheets: list[Sheet], columns: list[str] | None, label: str) -> Task:
-    columns = columns or spec.fields or _input_column(sheets[0], label)
-    fields = spec.fields or [column.strip().lower() for column in columns]
-    if len(fields) != len(columns):
-        raise MechtaskError(f"{spec.name} takes the fields {listing(fields)}. Name a column each.")
-    if label.lower() in map(str.lower, columns):
-        raise MechtaskError(f"The column {label!r} cannot be both an input and the label.")
-    wanted = dict(zip(fields, columns, strict=True)) | {"label": label}
-    picked = [pick_columns(sheet, wanted) for sheet in sheets]
-    labels = () if spec.open_answers else spec.stated_labels() or _labels_in(picked, label)
-    template = make_template(spec, fields, labels)
-    tables = [finish(sheet, labels, spec.label_words) for sheet in picked]
-    train, test = tables if len(tables) == 2 else split(tables[0])
-    unseen = train.filter(pc.invert(pc.is_in(_inputs(train), _inputs(test))))
-    if not unseen.num_rows or not test.num_rows:
-        raise MechtaskError(
-            f"{spec.name} needs test rows, and training rows that are not among them. "
-            "Give other test rows, or none for a seeded split."
-        )
-    notes = [spec.source or " and ".join(sheet.origin for sheet in sheets)]
-    if sheets[0].table.num_columns > len(wanted):
-        notes.append(f"columns {', '.join(wanted.values())}")
-    if len(tables) == 1:
-        notes.append("split in half by a fixed seed")
-    if shared := train.num_rows - unseen.num_rows:
-        notes.append(f"training rows left out for being test rows too: {shared:,}")
-    return replace(template, train=Rows(unseen), test=Rows(test), source="; ".join(notes))
-
-
-def _inputs(table: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(*table.drop_columns("label").columns, pa.scalar("\0", TEXT))
-
-
-def _input_column(sheet: Sheet, label: str) -> list[str]:
-    """`text`, or else the one column beside the label."""
-    names = sheet.table.column_names
-    others = [name for i, name in enumerate(names) if i not in sheet.matches(label)]
-    return others if len(others) == 1 and not sheet.matches("text") else ["text"]
-
-
-def _labels_in(sheets: list[Sheet], column: str) -> list[str]:
-    """The classes in sorted order, each in its most common letter case."""
-    values = pa.concat_tables(sheet.table for sheet in sheets)["label"]
-    values = values.filter(pc.not_equal(values, ""))
-    classes = len(pc.utf8_lower(values).unique())
-    if classes > min(MAX_LABELS, max(20, len(values) // 2)):
-        raise MechtaskError(
-            f"The column {column!r} has {classes:,} different values in {len(values):,} rows: too "
-            "many for classes. If they are free text, use --open-answers; else check --label."
-        )
-    counts = Counter({x["values"]: x["counts"] for x in values.value_counts().to_pylist()})
-    spellings = {value.lower(): value for value in sorted(counts, key=lambda v: (counts[v], v))}
-    return [spellings[key] for key in sorted(spellings)]

@@ -1,8 +1,7 @@
 """A task's rows: picked from a table, checked, and held in Arrow."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, overload
 
@@ -10,11 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mechtask.errors import MechtaskError
-from mechtask.tasks.files import read_table
+from mechtask.tasks.files import read_sheet
 from mechtask.tasks.limits import MAX_FIELD_CHARACTERS, MAX_LABEL_CHARACTERS
+from mechtask.tasks.sheet import TEXT, Sheet, is_blank, listing
 from mechtask.tasks.task import Row, Task
-
-TEXT = pa.large_string()
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,90 +52,35 @@ def as_table(task: Task, rows: Sequence[Row]) -> pa.Table:
     return pa.Table.from_pylist([dict(row) for row in rows], schema)
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A table as it was read, with the name that messages give it."""
-
-    table: pa.Table
-    origin: str
-
-    @classmethod
-    def read(cls, source: Any) -> "Sheet":
-        is_path = isinstance(source, str | os.PathLike)
-        return cls(read_table(source), str(source) if is_path else f"the {type(source).__name__}")
-
-    def matches(self, name: str) -> list[int]:
-        """The columns of that name or, failing that, of that name in any letter case."""
-        names = list(enumerate(self.table.column_names))
-        return [i for i, other in names if other == name] or [
-            i for i, other in names if other.strip().lower() == name.strip().lower()
-        ]
-
-    def text(self, name: str, option: str) -> pa.ChunkedArray:
-        found = self.matches(name)
-        if len(found) != 1:
-            raise MechtaskError(
-                f"{self.origin} has {len(found) or 'no'} columns called {name!r}. Its columns: "
-                f"{listing(self.table.column_names)}. Rename one, or name one with {option}."
-            )
-        column = self.table.column(found[0])
-        try:
-            text = column.cast(TEXT)
-        except pa.ArrowException:
-            raise MechtaskError(
-                f"The column {name!r} of {self.origin} holds {column.type}. Give one text a row."
-            ) from None
-        return pc.utf8_trim_whitespace(text.fill_null(""))
-
-    def refuse(self, faulty: pa.ChunkedArray, fault: str) -> None:
-        """Raises if any row is faulty, and names the first."""
-        if count := pc.sum(faulty).as_py():
-            index = pc.index(faulty, True).as_py()
-            cells = [str(column[index].as_py() or "")[:40] for column in self.table.columns]
-            more = f" (and {count - 1:,} more)" if count > 1 else ""
-            raise MechtaskError(
-                f"Row {index + 1:,} of {self.origin}{more} {fault} The row: {listing(cells)}."
-            )
-
-
-def listing(values: Sequence[str], most: int = 20) -> str:
-    return ", ".join([repr(value[:60]) for value in values[:most]] + ["..."] * (len(values) > most))
-
-
 def pick_columns(sheet: Sheet, columns: Mapping[str, str], labelled: bool = True) -> Sheet:
     """The named columns as stripped text, under the keys' names. Rows keep their places."""
-    if not sheet.table.num_rows:
-        raise MechtaskError(f"{sheet.origin} has no rows. Give a header and at least one row.")
+    if not sheet.table.num_rows or pc.all(blank := is_blank(sheet.table)).as_py():
+        raise MechtaskError(f"There are no rows in {sheet.origin}. Add at least one.")
     texts = {
         name: sheet.text(column, "--label" if name == "label" else "--fields")
         for name, column in columns.items()
     }
-    lengths = {name: pc.utf8_length(text) for name, text in texts.items()}
-    used = pc.invert(_blank_rows(sheet.table))
-    for name, length in lengths.items():
-        limit = MAX_LABEL_CHARACTERS if name == "label" else MAX_FIELD_CHARACTERS
+    picked = replace(sheet, table=pa.table(texts))
+    for name, text in texts.items():
+        column, length = columns[name], pc.utf8_length(text)
         if labelled or name != "label":
-            empty = pc.and_(used, pc.equal(length, 0))
-            sheet.refuse(empty, f"has no {columns[name]!r}. Fill it in, or delete the row.")
-        sheet.refuse(
+            empty = pc.and_not(pc.equal(length, 0), blank)
+            picked.refuse(empty, f"has no {column!r}. {sheet.remedy_for_gaps}")
+        limit = MAX_LABEL_CHARACTERS if name == "label" else MAX_FIELD_CHARACTERS
+        picked.refuse(
             pc.greater(length, limit),
-            f"has over {limit:,} characters in {columns[name]!r}. Shorten it, or delete the row.",
+            f"has over {limit:,} characters in {column!r}. Shorten it, or delete the row.",
         )
     if "label" in texts:
-        sheet.refuse(
+        picked.refuse(
             pc.match_substring(texts["label"], "\n"),
             "has a line break in its label. An answer takes one line.",
         )
-    return Sheet(pa.table(texts), sheet.origin)
-
-
-def _blank_rows(table: pa.Table) -> pa.ChunkedArray:
-    def blank(column: pa.ChunkedArray) -> pa.ChunkedArray:
-        if column.type not in (pa.string(), TEXT):
-            return column.is_null()
-        return pc.or_(pc.utf8_is_space(column), pc.equal(column, "")).fill_null(True)
-
-    return reduce(pc.and_, map(blank, table.columns))
+        names = [sheet.table.column_names[sheet.matches(name)[0]] for name in columns.values()]
+        picked.refuse(
+            reduce(pc.and_, map(pc.equal, texts.values(), names)), "repeats the header. Delete it."
+        )
+    return picked
 
 
 def finish(sheet: Sheet, labels: Sequence[str], words: Mapping[str, str]) -> pa.Table:
@@ -152,7 +95,7 @@ def finish(sheet: Sheet, labels: Sequence[str], words: Mapping[str, str]) -> pa.
             "Correct it, or map it under [label_words] in a task file.",
         )
         table = table.drop_columns("label").append_column("label", spelt)
-    return table.filter(pc.not_equal(table.column(0), "")).combine_chunks()
+    return table.combine_chunks().filter(pc.not_equal(table.column(0), "").combine_chunks())
 
 
 def _respell(column: pa.ChunkedArray, known: Mapping[str, str]) -> pa.ChunkedArray:
@@ -170,7 +113,7 @@ def read_rows(task: Task, source: Any, *, labelled: bool = True) -> Sequence[Row
 
     With `labelled=False` a row may lack its label, and then has no `label` key.
     """
-    sheet = Sheet.read(source)
+    sheet = read_sheet(source, task.fields[0])
     names = [*task.fields, "label"] if labelled or sheet.matches("label") else task.fields
     picked = pick_columns(sheet, {name: name for name in names}, labelled)
     rows = Rows(finish(picked, task.labels, {}))

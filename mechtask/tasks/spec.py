@@ -26,9 +26,9 @@ class HubSpec(BaseModel):
 
     id: Word
     config: Word | None = None
-    splits: Annotated[list[Word], Field(min_length=1, max_length=2)] | None = None
-    fields: Words | None = None
-    label: Word | None = None
+    splits: Words | None = None
+    columns: dict[Word, Word] = {}
+    """The hub's name for each column that the task calls otherwise."""
 
 
 class Spec(BaseModel):
@@ -140,7 +140,9 @@ def _plain_instruction(labels: Sequence[str]) -> str:
 
 def _stopwords(given: Iterable[str] | Path) -> frozenset[str]:
     entries = read_text(given).split() if isinstance(given, Path) else given
-    words = frozenset(entry.strip().lower() for entry in entries) - {""}
+    # Common lists hold contractions, and text splits "don't" into "don", a mark and "t".
+    parts = (re.split(r"(?<=\w)['\u2019](?=\w)", entry.strip().lower()) for entry in entries)
+    words = frozenset(word for part in parts for word in part) - {""}
     # Fields are matched a word or mark at a time, so anything longer would never be found.
     if compound := sorted(word for word in words if not re.fullmatch(r"\w+|\W", word)):
         raise MechtaskError(
