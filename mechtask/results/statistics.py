@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
-from scipy.special import stdtr, stdtrit
+from scipy.special import chdtri, ndtr, ndtri, stdtr, stdtrit
 
 from mechtask.errors import MechtaskError
 
@@ -14,6 +14,7 @@ SHARE = (0.0, 1.0)
 SHARE_DIFFERENCE = (-1.0, 1.0)
 
 Grid = Float[np.ndarray, "seed example *rest"]
+Mask = Bool[np.ndarray, "seed example *rest"]
 Figures = Float[np.ndarray, "*rest"]
 
 
@@ -46,10 +47,14 @@ def crossed_mean(values: ArrayLike, bounds: tuple[float, float] | None = None) -
             low, high, p = _unbounded(mean, variance, freedom)
         else:
             low, high, p = _bounded(mean, variance, freedom, seen.any(0).sum(0), bounds)
+        # Near a bound or near zero, the mean is skewed, and one end must reach further.
+        if bounds == SHARE:
+            far = _far_end_of_share(grid, seen)
+            low, high = np.fmin(low, far), np.fmax(high, far)
         if bounds == SHARE_DIFFERENCE:
             changed = np.nansum(np.abs(grid), (0, 1)) / cells
-            far = _far_end(mean, variance, freedom, changed)
-            low, high = np.minimum(low, far), np.maximum(high, far)
+            far = _far_end_of_difference(mean, variance, freedom, changed)
+            low, high = np.fmin(low, far), np.fmax(high, far)
     return Estimate(mean, *(np.where(cells > 1, figure, np.nan)[()] for figure in (low, high, p)))
 
 
@@ -63,9 +68,7 @@ def holm(p: ArrayLike) -> Float[np.ndarray, " test"]:
     return adjusted
 
 
-def _variance_of_mean(
-    centred: Grid, seen: Bool[np.ndarray, "seed example *rest"]
-) -> tuple[Figures, Figures]:
+def _variance_of_mean(centred: Grid, seen: Mask) -> tuple[Figures, Figures]:
     """The variance and its degrees of freedom.
 
     On a full grid this is (MS seeds + MS examples - MS residual) / cells, with no variance
@@ -121,7 +124,27 @@ def _bounded(
     return floor + span * np.clip(low, 0, 1), floor + span * np.clip(high, 0, 1), p
 
 
-def _far_end(mean: Figures, variance: Figures, freedom: Figures, changed: Figures) -> Figures:
+def _far_end_of_share(grid: Grid, seen: Mask) -> Figures:
+    """A rare answer may be common in a few seeds, so take seeds as normal on the probit scale.
+
+    The share is then Phi(centre / sqrt(1 + spread)). The errors of both add in quadrature.
+    """
+    counts = seen.sum(1)
+    seeds = (counts > 0).sum(0)
+    examples = counts.sum(0) / seeds
+    probits = ndtri((np.nansum(grid, 1) / counts * examples + 0.5) / (examples + 1))
+    centre = np.nansum(probits, 0) / seeds
+    spread = np.nansum((probits - centre) ** 2, 0) / (seeds - 1)
+    largest_spread = spread * (seeds - 1) / chdtri(seeds - 1, 1 - TAIL)
+    level = centre / np.sqrt(1 + spread)
+    from_centre = stdtrit(seeds - 1, 1 - TAIL) * np.sqrt(spread / seeds / (1 + spread))
+    from_spread = centre / np.sqrt(1 + largest_spread) - level
+    return ndtr(level - np.sign(centre) * np.hypot(from_centre, from_spread))
+
+
+def _far_end_of_difference(
+    mean: Figures, variance: Figures, freedom: Figures, changed: Figures
+) -> Figures:
     """A larger difference of shares needs more changed answers, and so would vary more.
 
     Solves step^2 = pull * (changed + step - (|mean| + step)^2) for the step away from zero.

@@ -6,7 +6,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -130,4 +130,4 @@ def _records(folders: list[Path], kind: str) -> list[tuple[dict[str, Any], pa.Ta
 def _run(record: dict[str, Any]) -> Run:
     samples = {name: PromptSample(**sample) for name, sample in record["samples"].items()}
     queries = {int(example): text for example, text in record["queries"].items()}
-    return Run(**record | {"samples": samples, "queries": queries})
+    return replace(Run(**record), samples=samples, queries=queries)

@@ -50,7 +50,7 @@ def print_finding(finding: Finding, console: Console) -> None:
     rows = _most_telling(finding)
     grid = _grid(names, [finding.unit])
     for row in rows.to_dict("records"):
-        figure = _interval(row["estimate"], row.get("low"), row.get("high"), "{:.3g}")
+        figure = _interval("{:.3g}", row["estimate"], row.get("low"), row.get("high"))
         grid.add_row(*(_text(row[name]) for name in names), _text(figure))
     console.print(_text(f"{finding.title}: {finding.task} on {finding.model}", "bold"))
     console.print(grid)
@@ -81,8 +81,8 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
             mark = "*" if row["p_holm"] < 0.05 else " "
             cells = (
                 row["row"] + ("" if row["same_cells"] else " †"),
-                _interval(*accuracy, form="{:.1f}"),
-                ("baseline" if row["row"] == baseline else _interval(*gap, form="{:+.1f}")) + mark,
+                _interval("{:.1f}", *accuracy),
+                ("baseline" if row["row"] == baseline else _interval("{:+.1f}", *gap)) + mark,
                 _number(100 * row["choice_accuracy"], "{:.1f}"),
                 _number(100 * row["non_label"], "{:.1f}"),
                 _number(row["visible_tokens"], "{:.0f}"),
@@ -107,7 +107,7 @@ def _legend(rows: pd.DataFrame, table: Table) -> str:
         "* p < 0.05 after Holm's correction.",
     ]
     if not rows["same_cells"].all():
-        notes.append("† Other seeds or examples than the baseline: its difference uses the shared.")
+        notes.append("† Not the baseline's seeds and examples: paired on those that both have.")
     if (rows["seeds"] == 1).any():
         notes.append("With one seed, an interval holds for that seed's demonstrations only.")
     return " ".join(notes).strip()
@@ -139,7 +139,7 @@ def _grid(words: list[str], figures: list[str]) -> Grid:
     return grid
 
 
-def _interval(estimate: float, low: float | None, high: float | None, form: str) -> str:
+def _interval(form: str, estimate: float, low: float | None, high: float | None) -> str:
     ends = "" if pd.isna(low) else f" [{form.format(low)}, {form.format(high)}]"
     return _number(estimate, form) + ends
 

@@ -114,3 +114,13 @@ def test_coverage_where_runs_of_two_sizes_were_joined():
     values = crossed_normal(10, 60, 1000, seed_sd=0.5)
     values[3:, 20:] = np.nan
     assert 0.93 <= np.mean(crossed_mean(values).p > 0.05) <= 0.985
+
+
+def test_coverage_of_a_rare_answer_that_comes_mostly_from_a_few_seeds():
+    assert coverage("2%, large seed effect", 5, 500, trials=600)[0] >= 0.92
+
+
+def test_the_shares_of_right_and_wrong_answers_mirror():
+    right = crossed_normal(3, 56, 50) > 2
+    found, mirrored = crossed_mean(right, SHARE), crossed_mean(~right, SHARE)
+    assert np.allclose([found.low, found.high], [1 - mirrored.high, 1 - mirrored.low])
