@@ -1,0 +1,1 @@
+"""Shared prefixes, batches and readouts. Knows no experiment."""

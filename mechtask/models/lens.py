@@ -29,23 +29,39 @@ def _import_bitsandbytes_without_hub_kernel() -> None:
 
 _import_bitsandbytes_without_hub_kernel()
 
-from transformer_lens import HookedTransformer, HookedTransformerConfig
+from transformer_lens import (
+    HookedTransformer,
+    HookedTransformerConfig,
+    TransformerLensKeyValueCache,
+    TransformerLensKeyValueCacheEntry,
+    components,
+)
+from transformer_lens.components.mlps.gated_mlp import GatedMLP
 from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.model_bridge import generalized_components as bridge_parts
 from transformer_lens.model_bridge import sources as bridge_sources
 from transformer_lens.utilities import get_device_for_block_index
+from transformer_lens.utilities.activation_functions import SOFTCAP_DISABLED, apply_softcap
 
 Model = HookedTransformer | TransformerBridge
 select_adapter = ArchitectureAdapterFactory.select_architecture_adapter
 
 __all__ = [
+    "SOFTCAP_DISABLED",
+    "GatedMLP",
+    "HookPoint",
     "HookedTransformer",
     "HookedTransformerConfig",
     "Model",
     "TransformerBridge",
+    "TransformerLensKeyValueCache",
+    "TransformerLensKeyValueCacheEntry",
+    "apply_softcap",
     "bridge_parts",
     "bridge_sources",
+    "components",
     "get_device_for_block_index",
     "select_adapter",
 ]

@@ -1,0 +1,1 @@
+"""Text to tokens with roles; selectors; prompt variants."""

@@ -1,0 +1,1 @@
+"""`evaluate`: units of work, resuming, progress and workers."""

@@ -1,0 +1,41 @@
+"""Readouts turn a batch of prompts into rows of results."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mechtask.hooks.intervention import Intervention
+from mechtask.models.backend import Backend, State
+from mechtask.prompts.encoder import Encoder
+from mechtask.prompts.layout import Layout
+
+Scores = dict[str, Any]
+"""One example's columns: those that every result has, and any of the readout's own."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    backend: Backend
+    state: State
+    """The prefix that the prompts share, already under the interventions."""
+    layouts: Sequence[Layout]
+    encoder: Encoder
+
+
+class Readout(Protocol):
+    @property
+    def identity(self) -> str | None:
+        """All that decides its numbers, for the key of stored results. None if unknown."""
+
+    @property
+    def needs_hooks(self) -> bool:
+        """Whether it adds hooks of its own, which the fused step would never call."""
+
+    @property
+    def seedless(self) -> bool:
+        """Whether equal prompts of two seeds are sure to give equal rows."""
+
+    def read(
+        self, batch: Batch, interventions: Sequence[Intervention]
+    ) -> Iterator[tuple[int, list[Scores]]]:
+        """Yields each intervention's index with a row per layout. Gradients are off."""

@@ -1,0 +1,125 @@
+"""Runs prompts under interventions, by the fastest path that gives the model's own answers."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+
+from mechtask.engine.labels import LabelReadout
+from mechtask.engine.prefixes import Prefixes
+from mechtask.engine.readout import Batch, Readout, Scores
+from mechtask.errors import MechtaskError
+from mechtask.hooks.functions import HookError
+from mechtask.hooks.intervention import Intervention
+from mechtask.hooks.part import Sharing
+from mechtask.models.backend import Backend, State
+from mechtask.models.backends import backends_of
+from mechtask.models.lens import Model
+from mechtask.models.outline import encoder_of
+from mechtask.prompts.layout import Layout
+
+Path = Literal["fused", "hooks", "whole"]
+
+_AGREEMENT = 3e-4  # nats: above float32's rounding, and below the 1e-3 that is promised
+_CACHED_PER_NEW_TOKEN = 32  # what one cached token costs a batch, against a new one: 1/32
+
+
+class Runner:
+    """Lives for one `evaluate`: weights and hooks may change between calls."""
+
+    def __init__(self, model: Model, engine: str = "auto") -> None:
+        if engine not in ("auto", "hooks"):
+            raise MechtaskError(f"The engine is 'auto' or 'hooks', not {engine!r}.")
+        self._backends, self._encoder = backends_of(model), encoder_of(model)
+        self._may_fuse = engine == "auto" and self._backends.fused is not None
+        self._prefixes = Prefixes()
+
+    def path(self, intervention: Intervention, readout: Readout, sample: Sequence[Layout]) -> Path:
+        """The one place where a condition's path is picked. `sample` is its first prompts."""
+        if self._backends.hooks is None or intervention.sharing is Sharing.NEVER:
+            return "whole"
+        if self._may_fuse and intervention.only_knockouts and not readout.needs_hooks:
+            return "fused"
+        if intervention.sharing is Sharing.ALWAYS or self._agrees(intervention, sample):
+            return "hooks"
+        return "whole"
+
+    @torch.no_grad()
+    def run(
+        self,
+        path: Path,
+        layouts: Sequence[Layout],
+        interventions: Sequence[Intervention],
+        readout: Readout,
+        advance: Callable[[int], None] = lambda rows: None,
+    ) -> list[list[Scores]]:
+        """Rows by intervention, then layout. Interventions must be alike before the query."""
+        if path != "whole":
+            backend = getattr(self._backends, path)
+            try:
+                state = self._prefixes.shared_by(backend, layouts, interventions)
+                if state is not None:
+                    return self._batches(backend, state, layouts, interventions, readout, advance)
+            except HookError:
+                pass  # On whole prompts it either works, or fails on an example that can be named.
+        whole = self._backends.whole
+        return self._batches(whole, State(), layouts, interventions, readout, advance)
+
+    def _agrees(self, intervention: Intervention, sample: Sequence[Layout]) -> bool:
+        """Whether a prefix and padding leave its scores as they are on whole prompts."""
+        by_length = sorted(sample, key=lambda layout: len(layout.prompt))
+        # The shortest is padded most, and only the first one's masks reach the prefix.
+        tried = list(dict.fromkeys([by_length[-1], by_length[len(sample) // 2], by_length[0]]))
+        paths: list[Path] = ["whole", "hooks"]
+        whole, shared = (
+            np.array([row["logprobs"] for row in self.run(p, tried, [intervention], _LABELS)[0]])
+            for p in paths
+        )
+        return bool(np.abs(whole - shared).max() <= _AGREEMENT)
+
+    def _batches(
+        self,
+        backend: Backend,
+        state: State,
+        layouts: Sequence[Layout],
+        interventions: Sequence[Intervention],
+        readout: Readout,
+        advance: Callable[[int], None],
+    ) -> list[list[Scores]]:
+        rows: list[list[Scores]] = [[{}] * len(layouts) for _ in interventions]
+        # Longest first, so that a lack of memory shows at once.
+        waiting = sorted(range(len(layouts)), key=lambda i: -len(layouts[i].prompt))
+        costs = [_cost(layout, state.lengths[0]) for layout in layouts]
+        while waiting:
+            taken = waiting[: _batch_size([costs[i] for i in waiting], backend.token_budget)]
+            batch = Batch(backend, state, [layouts[i] for i in taken], self._encoder)
+            try:
+                for index, scores in readout.read(batch, interventions):
+                    for i, row in zip(taken, scores, strict=True):
+                        rows[index][i] = row
+            except torch.OutOfMemoryError as error:
+                if len(taken) == 1:
+                    raise MechtaskError(
+                        f"The device has too little memory for {layouts[taken[0]].prompt.name} "
+                        "alone. Use fewer shots, --dtype bfloat16, --quantize or --n-devices."
+                    ) from error
+                backend.token_budget = max(sum(costs[i] for i in taken) // 2, 1)
+                continue
+            waiting = waiting[len(taken) :]
+            advance(len(taken) * len(interventions))
+        return rows
+
+
+_LABELS = LabelReadout()
+
+
+def _cost(layout: Layout, cached: int) -> int:
+    prompt = layout.prompt
+    return len(prompt) - cached + len(prompt.stems) - 1 + cached // _CACHED_PER_NEW_TOKEN
+
+
+def _batch_size(costs: list[int], budget: int) -> int:
+    """As many as fit with padding, but so that no small batch is left over at the end."""
+    fitting = max(budget // costs[0], 1)
+    return -(-len(costs) // -(-len(costs) // fitting))

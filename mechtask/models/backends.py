@@ -1,0 +1,84 @@
+"""Which backends a model has."""
+
+import inspect
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch.nn.modules import module as torch_module
+
+from mechtask.models.backend import Backend
+from mechtask.models.bridged import bridged_backend
+from mechtask.models.fused import FusedBackend
+from mechtask.models.fused_layer import is_stock_llama
+from mechtask.models.hooked import HookedBackend, LensForward
+from mechtask.models.lens import Model, TransformerBridge
+from mechtask.models.trust import require_knockouts
+from mechtask.models.whole import WholeBackend
+
+# New tokens per pass. A CPU is fastest while activations fit its cache, a GPU when it is full.
+_FUSED_BUDGET = {"cpu": 1024, "cuda": 8192}
+_HOOKED_BUDGET = {"cpu": 512, "cuda": 4096}
+_LIBRARIES = ("transformer_lens.", "transformers.", "torch.", "bitsandbytes.")
+# A bridge and the model inside it attach hooks of their own, from these modules.
+_PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_capturing")
+
+
+@dataclass(frozen=True)
+class Backends:
+    """Those that would give this model's own answers; the others are None."""
+
+    whole: Backend
+    hooks: Backend | None = None
+    fused: Backend | None = None
+
+
+def backends_of(model: Model) -> Backends:
+    whole = WholeBackend(model)
+    kind = "cpu" if next(model.parameters()).is_cpu else "cuda"
+    if isinstance(model, TransformerBridge):
+        require_knockouts(model)
+        cached = None if carries_users_code(model) else bridged_backend(model, _HOOKED_BUDGET[kind])
+        return Backends(whole, cached)
+    if carries_users_code(model) or _needs_whole_prompts(model.cfg):
+        return Backends(whole)
+    hooks = HookedBackend(model, LensForward(model), _HOOKED_BUDGET[kind])
+    fused = FusedBackend(model, _FUSED_BUDGET[kind]) if is_stock_llama(model) else None
+    return Backends(whole, hooks, fused)
+
+
+def carries_users_code(model: Model) -> bool:
+    """Hooks, TransformerLens's or torch's, and methods or layers that were replaced."""
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return True
+    return any(
+        any(map(_is_users_hook, (module._forward_hooks | module._forward_pre_hooks).values()))
+        or not type(module).__module__.startswith(_LIBRARIES)
+        or _has_replaced_methods(module)
+        for module in model.modules()
+    )
+
+
+def _is_users_hook(hook: Any) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(_PLUMBING)
+
+
+def _has_replaced_methods(module: Any) -> bool:
+    # accelerate wraps the methods of a model that it spreads over several devices.
+    return "_hf_hook" not in vars(module) and not _methods(type(module)).isdisjoint(vars(module))
+
+
+@cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
+
+
+def _needs_whole_prompts(cfg: Any) -> bool:
+    """These go by the input's length or by the cache's columns, which padding shifts."""
+    return (
+        cfg.use_dynamic_ntk_rope
+        or cfg.use_logn_attn
+        or cfg.use_local_attn
+        or cfg.positional_embedding_type == "alibi"
+        or cfg.attention_dir != "causal"
+    )

@@ -1,0 +1,137 @@
+"""The fused step: knockouts on a stock Llama, without building a pattern or firing a hook."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechtask.hooks.intervention import Intervention
+from mechtask.hooks.knockout import Knockout, in_layer
+from mechtask.models.attention import KeysAndValues, TreeAttention
+from mechtask.models.backend import Run, State
+from mechtask.models.fused_layer import FusedLayer, Residual, normalize
+from mechtask.models.kernels import linear
+from mechtask.models.lens import HookedTransformer
+from mechtask.models.packing import Slots, TokenTree
+from mechtask.prompts.layout import Layout
+
+Logits = Float[Tensor, "read vocab"]
+
+
+@dataclass(frozen=True)
+class FusedMemory:
+    stores: Sequence[KeysAndValues]
+    """One per layer. Keys are rotated already, so a slot needs no position."""
+    histories: Sequence[Slots]
+
+
+class FusedBackend:
+    def __init__(self, model: HookedTransformer, token_budget: int) -> None:
+        self._model, self.token_budget = model, token_budget
+        with torch.no_grad():
+            self._layers = [FusedLayer(block) for block in model.blocks]
+
+    def extend(
+        self,
+        state: State,
+        layouts: Sequence[Layout],
+        runs: Sequence[Run],
+        intervention: Intervention,
+    ) -> tuple[State, Logits]:
+        tree = _tree(state, layouts, [[list(map(int, run))] for run in runs], [intervention])
+        stores: list[KeysAndValues] = []
+        reads = np.array([path[-1] for path in tree.paths])
+        ((_, logits),) = self._run(state, tree, reads, [intervention], stores)
+        return state.after(runs, FusedMemory(stores, tree.paths)), logits
+
+    def score(
+        self, state: State, layouts: Sequence[Layout], interventions: Sequence[Intervention]
+    ) -> Iterator[tuple[int, Logits]]:
+        prompts = [layout.prompt for layout in layouts]
+        runs = [
+            [[*prompt.ids[start:].tolist(), *branch] for branch in prompt.branches]
+            for prompt, start in zip(prompts, state.starts(len(prompts)), strict=True)
+        ]
+        tree = _tree(state, layouts, runs, interventions)
+        paths, reads = iter(tree.paths), []
+        for prompt in prompts:
+            slot_after = {
+                branch[:end]: path[len(prompt) + end - 1]
+                for branch, path in zip(prompt.branches, paths, strict=False)
+                for end in range(len(branch) + 1)
+            }
+            reads += [slot_after[stem] for stem in prompt.stems]
+        return self._run(state, tree, np.array(reads), interventions)
+
+    @torch.no_grad()
+    def _run(
+        self,
+        state: State,
+        tree: TokenTree,
+        reads: Int[np.ndarray, " read"],
+        interventions: Sequence[Intervention],
+        keep: list[KeysAndValues] | None = None,
+    ) -> Iterator[tuple[int, Logits]]:
+        """Interventions share the residual up to the first layer in which they differ."""
+        layers, embedding = self._layers, self._model.embed.W_E
+        read_slots, read_order = np.unique(reads, return_inverse=True)
+        positions, end = torch.from_numpy(tree.positions[tree.cached :]), tree.positions.max() + 1
+        heads, kv_heads = layers[0].heads, layers[0].kv_heads
+
+        @lru_cache(maxsize=4)
+        def attention(active: tuple[Knockout, ...], last: bool, device: str) -> TreeAttention:
+            sight = tree.sight(read_slots if last else tree.new_slots, active, heads)
+            return TreeAttention(sight, heads, kv_heads, embedding.new_empty(0, device=device))
+
+        embedded = embedding[torch.from_numpy(tree.ids).to(embedding.device)]
+        pending = [(0, embedded, list(range(len(interventions))))]
+        while pending:
+            depth, residual, members = pending.pop()
+            if depth == len(layers):
+                logits = self._unembed(residual[read_order])
+                yield from ((member, logits) for member in members)
+                continue
+            layer, last = layers[depth], depth == len(layers) - 1
+            residual, positions = residual.to(layer.device), positions.to(layer.device)
+            queries, store = layer.project(residual, positions, int(end))
+            store = torch.cat([state.memory.stores[depth], store] if state.memory else [store])
+            if keep is not None:
+                keep.append(store)
+            if last:  # nothing reads the other rows any more
+                rows = read_slots - tree.cached
+                queries, residual = queries[rows], residual[rows]
+            alike = defaultdict(list)
+            for member in members:
+                alike[in_layer(interventions[member].knockouts, depth)].append(member)
+            # The largest group waits, so that few residuals are held at once.
+            for active, group in sorted(alike.items(), key=lambda item: -len(item[1])):
+                mixed = attention(active, last, str(layer.device))(queries, store, layer.scale)
+                pending.append((depth + 1, layer.finish(residual, mixed), group))
+
+    def _unembed(self, residual: Residual) -> Logits:
+        unembed = self._model.unembed
+        hidden = normalize(self._model.ln_final, residual.to(unembed.W_U.device))
+        return linear(hidden, unembed.W_U.T, unembed.b_U)
+
+
+def _tree(
+    state: State,
+    layouts: Sequence[Layout],
+    runs: Sequence[Sequence[Run]],
+    interventions: Sequence[Intervention],
+) -> TokenTree:
+    memory = state.memory
+    histories = list(memory.histories) if memory else [np.empty(0, dtype=np.int64)]
+    selectors = dict.fromkeys(s for intervention in interventions for s in intervention.selectors)
+    return TokenTree(
+        layouts,
+        histories * len(layouts) if len(histories) == 1 else histories,
+        len(memory.stores[0]) if memory else 0,
+        runs,
+        list(selectors),
+    )

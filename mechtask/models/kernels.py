@@ -1,0 +1,76 @@
+"""Matrix products, by the kernel that suits the processor."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Inputs = Float[Tensor, "*token d_in"]
+Outputs = Float[Tensor, "*token d_out"]
+Weight = Float[Tensor, "d_out d_in"]
+
+
+@cache
+def prefers_onednn() -> bool:
+    """torch's float32 default, MKL, runs at less than half of oneDNN's rate on AMD processors."""
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    )
+
+
+def linear(x: Inputs, weight: Weight, bias: Tensor | None = None) -> Outputs:
+    if _suits_onednn(x, weight):
+        return _onednn(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def linear_silu(x: Inputs, weight: Weight) -> Outputs:
+    if _suits_onednn(x, weight):
+        return _onednn(x, weight, None, "swish")
+    return F.silu(F.linear(x, weight), inplace=True)
+
+
+def fast_products() -> AbstractContextManager[Any]:
+    """Inside, `F.linear` is `linear`. Gradients reach its input, but not its weights."""
+    return _FastProducts() if prefers_onednn() else nullcontext()
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return prefers_onednn() and x.is_cpu and x.dtype == weight.dtype == torch.float32
+
+
+def _onednn(x: Inputs, weight: Weight, bias: Tensor | None, then: str = "none") -> Outputs:
+    # A private operator, which would drop gradients without raising.
+    assert not torch.is_grad_enabled()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, then, [], "")
+
+
+class _ConstantWeights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Inputs, weight: Weight, bias: Tensor | None) -> Outputs:
+        ctx.weight = weight
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Outputs) -> tuple[Inputs, None, None]:
+        return linear(gradient, ctx.weight.T), None, None
+
+
+class _FastProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not F.linear or kwargs or args[0].ndim < 2 or args[1].ndim != 2:
+            return func(*args, **(kwargs or {}))
+        x, weight, bias = (*args, None)[:3]
+        if torch.is_grad_enabled():
+            return _ConstantWeights.apply(x, weight, bias)
+        return linear(x, weight, bias)

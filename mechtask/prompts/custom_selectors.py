@@ -1,0 +1,102 @@
+"""Selectors that users define: by words, a pattern, positions or a predicate."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mechtask.errors import MechtaskError
+from mechtask.prompts.prompt import Prompt
+from mechtask.prompts.selectors import Mask, Selector
+
+
+class Token(NamedTuple):
+    text: str
+    id: int
+    role: str
+    demo: int | None
+    position: int
+
+
+@dataclass(frozen=True, repr=False)
+class _Pattern(Selector):
+    regex: re.Pattern[str]
+    description: str
+
+    def pick(self, prompt: Prompt, scope: Mask) -> Mask:
+        matched = np.zeros(len(prompt.text) + 1, dtype=np.int32)
+        for match in self.regex.finditer(prompt.text):
+            matched[match.start() + 1 : match.end() + 1] = 1
+        before = matched.cumsum()
+        starts, ends = prompt.spans.T
+        # A token with no text of its own finishes the character before it.
+        starts = np.maximum(np.minimum(starts, ends - 1), 0)
+        return scope & np.append(before[ends] > before[starts], False)
+
+    def __repr__(self) -> str:
+        return self.description
+
+
+@dataclass(frozen=True, repr=False)
+class _Positions(Selector):
+    indices: tuple[int, ...]
+
+    def pick(self, prompt: Prompt, scope: Mask) -> Mask:
+        if outside := [i for i in self.indices if not -len(prompt) <= i < len(prompt)]:
+            raise MechtaskError(
+                f"There is no position {outside[0]}: {prompt.name} has {len(prompt)} tokens."
+            )
+        picked = np.zeros(len(prompt), dtype=bool)
+        picked[list(self.indices)] = True
+        return np.append(picked, False)
+
+    def __repr__(self) -> str:
+        return f"positions({list(self.indices)})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Where(Selector):
+    predicate: Callable[[Token], bool]
+
+    def pick(self, prompt: Prompt, scope: Mask) -> Mask:
+        pieces, roles = prompt.pieces, prompt.roles
+        picked = np.zeros_like(scope)
+        for i in np.flatnonzero(scope[:-1]).tolist():
+            part = int(prompt.parts[i])
+            token = Token(pieces[i], int(prompt.ids[i]), roles[i], part if part >= 0 else None, i)
+            picked[i] = self.predicate(token)
+        return picked
+
+    def __repr__(self) -> str:
+        return f"where({getattr(self.predicate, '__name__', 'predicate')})"
+
+
+def words(word_list: str | Iterable[str]) -> Selector:
+    """The demonstrations' tokens that spell one of these words or marks, whole, in any case."""
+    listed = sorted({word_list} if isinstance(word_list, str) else set(word_list))
+    if not listed or not all(word.strip() for word in listed):
+        raise MechtaskError("mt.words needs at least one word, and no blank ones.")
+    inside_word = r"(?<=\w)(?=\w)"
+    options = "|".join(map(re.escape, sorted(listed, key=len, reverse=True)))
+    regex = re.compile(f"(?!{inside_word})(?:{options})(?!{inside_word})", re.IGNORECASE)
+    return _Pattern(regex, f"words({listed})")
+
+
+def pattern(regex: str | re.Pattern[str]) -> Selector:
+    """The demonstrations' tokens that overlap a match of `regex` in the prompt's text."""
+    compiled = re.compile(regex)
+    return _Pattern(compiled, f"pattern({compiled.pattern!r})")
+
+
+def positions(indices: int | Iterable[int]) -> Selector:
+    """Tokens by their place anywhere in the prompt; -1 is its last token."""
+    listed = indices if isinstance(indices, Iterable) else [indices]
+    return _Positions(tuple(map(operator.index, listed)))
+
+
+def where(predicate: Callable[[Token], bool]) -> Selector:
+    """The demonstrations' tokens for which `predicate(token)` holds."""
+    return _Where(predicate)

@@ -1,0 +1,84 @@
+"""The rows that a run's prompts are made of: drawn from a task, or given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mechtask.errors import MechtaskError
+from mechtask.hashing import digest
+from mechtask.tasks.rows import read_rows
+from mechtask.tasks.sampling import draw_demos, draw_queries, draws_key
+from mechtask.tasks.task import Row, Task
+
+DEFAULT_SEEDS, DEFAULT_EXAMPLES, DEFAULT_SHOTS = 5, 100, 4
+
+
+@dataclass(frozen=True)
+class Draws:
+    task: Task
+    seeds: tuple[int, ...]
+    queries: dict[int, Row]
+    """By example number, in the order drawn."""
+    shots: int
+    balanced: bool
+    given_demos: Sequence[Row] | None
+    key: str
+
+    @classmethod
+    def of(
+        cls,
+        task: Task,
+        *,
+        seeds: int | Sequence[int] | None = None,
+        examples: int | None = None,
+        shots: int | None = None,
+        balanced: bool = False,
+        demos: Any = None,
+        queries: Any = None,
+        labelled: bool = True,
+    ) -> "Draws":
+        if not isinstance(task, Task):
+            raise MechtaskError(f"Expected a task from mt.load_task, but got {task!r}.")
+        if demos is not None:
+            demos = given_rows(task, demos)
+        if queries is None:
+            count = DEFAULT_EXAMPLES if examples is None else examples
+            numbered = {i: task.test[i] for i in draw_queries(task, count, balanced)}
+        else:
+            queries = read_rows(task, queries, labelled=labelled)
+            numbered = dict(enumerate(queries[:examples]))
+        if seeds is None:
+            seeds = DEFAULT_SEEDS if demos is None else 1
+        listed = tuple(
+            dict.fromkeys(map(int, seeds)) if hasattr(seeds, "__iter__") else range(seeds)
+        )
+        if not listed or not numbered or (examples or 0) < 0:
+            raise MechtaskError("A run needs at least 1 seed and 1 example.")
+        if shots is None:
+            shots = DEFAULT_SHOTS if demos is None else len(demos)
+        used = replace(
+            task,
+            train=task.train if demos is None else demos,
+            test=task.test if queries is None else queries,
+        )
+        key = digest(draws_key(used, balanced), f"{demos is None} {queries is None}")
+        return cls(task, listed, numbered, shots, balanced, demos, key)
+
+    def demos(self, seed: int, shots: int | None) -> Sequence[Row]:
+        shots = self.shots if shots is None else shots
+        if self.given_demos is None:
+            return draw_demos(self.task, seed, shots, self.balanced)
+        if not 0 <= shots <= len(self.given_demos):
+            raise MechtaskError(
+                f"{shots} shots were asked for, and {len(self.given_demos)} demonstrations given."
+            )
+        return self.given_demos[:shots]
+
+    def named_queries(self, seed: int) -> dict[str, Row]:
+        task = self.task.name
+        return {f"{task} example {i} (seed {seed})": row for i, row in self.queries.items()}
+
+
+def given_rows(task: Task, source: Any) -> list[Row]:
+    """Demonstrations from a file or an object. An empty list means zero-shot."""
+    return [] if isinstance(source, list | tuple) and not source else list(read_rows(task, source))

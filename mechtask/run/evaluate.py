@@ -1,0 +1,118 @@
+"""Scores conditions on a task, and resumes from what is stored."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from mechtask.engine.labels import LabelReadout, Metric, Reading
+from mechtask.engine.readout import Readout
+from mechtask.engine.runner import Runner
+from mechtask.errors import MechtaskError
+from mechtask.models.backends import carries_users_code
+from mechtask.models.identity import model_key, model_name
+from mechtask.models.lens import Model
+from mechtask.models.outline import encoder_of, outline_of
+from mechtask.results.figures import check_extra_columns
+from mechtask.results.records import SCORE_COLUMNS, Run
+from mechtask.results.results import Results
+from mechtask.results.store import Store
+from mechtask.run.draws import Draws
+from mechtask.run.keys import row_keys, unrepeatable
+from mechtask.run.plan import Plan
+from mechtask.run.progress import progress_bar
+from mechtask.run.units import BLOCK, units_of
+from mechtask.tasks.sampling import task_key
+from mechtask.tasks.task import Task
+
+
+def evaluate(
+    model: Model,
+    task: Task,
+    conditions: Mapping[str, Any],
+    *,
+    seeds: int | Sequence[int] | None = None,
+    examples: int | None = None,
+    shots: int | None = None,
+    balanced: bool = False,
+    demos: Any = None,
+    queries: Any = None,
+    metrics: Mapping[str, Metric | Callable[[Reading], float]] | None = None,
+    readout: Readout | None = None,
+    out: str | os.PathLike[str] | None = None,
+    engine: str = "auto",
+    progress: bool | None = None,
+) -> Results:
+    """Scores every condition on the same draws: by default 5 seeds, 100 examples and 4 shots.
+
+    A condition is a `Condition`, an intervention, TransformerLens hooks, or None. `demos` and
+    `queries` take the place of sampling. With `out`, finished work is stored there and not done
+    again. `engine="hooks"` keeps knockouts off the fused step.
+    """
+    draws = Draws.of(
+        task,
+        seeds=seeds,
+        examples=examples,
+        shots=shots,
+        balanced=balanced,
+        demos=demos,
+        queries=queries,
+    )
+    if metrics and readout:
+        raise MechtaskError("Give metrics or a readout, not both.")
+    readout = readout or _readout(metrics or {})
+    plan = Plan(draws, conditions, outline_of(model), encoder_of(model))
+    plan.check()
+    runner, store = Runner(model, engine), None if out is None else Store(out)
+
+    # Hashing the weights takes time, and pays only where results can be found again.
+    weights = model_key(model) if store and not carries_users_code(model) else unrepeatable()
+    run = _record(model, plan, weights, engine)
+    keys = row_keys(plan, readout, f"{weights} {run.settings['device']} {engine}")
+    rows = plan.frame(keys)
+    scores = [store.scores(rows["key"]) if store else pd.DataFrame(columns=SCORE_COLUMNS)]
+    known = set(scores[0]["key"])
+    unfinished = rows["condition"][~rows["key"].isin(known)].unique()
+    paths = {
+        name: runner.path(plan.conditions[name].intervention, readout, plan.first(name, BLOCK))
+        for name in unfinished
+    }
+    units = list(units_of(plan, keys, known, paths, readout))
+    if store:
+        store.add_run(run, rows)
+    with progress_bar(task.name, sum(map(len, units)), progress) as advance:
+        for unit in units:
+            scores.append(unit.run(runner, advance))
+            if store:
+                store.add_scores(scores[-1])
+    return Results.join(run, rows, pd.concat([s for s in scores if len(s)], ignore_index=True))
+
+
+def _readout(metrics: Mapping[str, Metric | Callable[[Reading], float]]) -> Readout:
+    if taken := set(metrics) & set(SCORE_COLUMNS):
+        raise MechtaskError(f"Results have a column {min(taken)!r} already. Rename the metric.")
+    check_extra_columns(metrics)
+    return LabelReadout({n: m if isinstance(m, Metric) else Metric(m) for n, m in metrics.items()})
+
+
+def _record(model: Model, plan: Plan, weights: str, engine: str) -> Run:
+    draws, task = plan.draws, plan.draws.task
+    return Run(
+        model=model_name(model),
+        task=task.name,
+        model_key=weights,
+        task_key=task_key(task),
+        draws_key=draws.key,
+        labels=list(task.labels),
+        conditions={name: repr(condition) for name, condition in plan.conditions.items()},
+        samples=plan.samples(),
+        queries={i: "\n".join(row[f] for f in task.fields) for i, row in draws.queries.items()},
+        settings={
+            "rows": task.source,
+            "sampling": "balanced" if draws.balanced else "uniform",
+            "dtype": str(model.cfg.dtype).removeprefix("torch."),
+            "device": plan.model.device.partition(":")[0],
+            "engine": engine,
+        },
+    )
