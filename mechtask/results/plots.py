@@ -1,7 +1,6 @@
 """Figures of results and findings. They are made without pyplot, so they need no display."""
 
 import math
-import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,13 +22,16 @@ from mechtask.results.report.drawing import (
     count_lines,
     draw_tokens,
     shorten,
+    wrap,
 )
 from mechtask.results.report.evidence import Evidence
 
 if TYPE_CHECKING:
     from mechtask.results.results import Results
 
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
+COLOURS += ["#333333", "#882255", "#999933", "#332288", "#999999", "#8c510a"]
+SLANT: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
 MARKERS = "osD^v"
 DIVERGING = colormaps["RdBu_r"].with_extremes(bad="#bbbbbb")
 
@@ -54,13 +56,13 @@ def plot_intervals(frame: pd.DataFrame) -> Figure:
     width, height = left + panel * columns + 0.05, bands * (band + 0.5) - 0.2 + foot
     # Laid out by hand: a layout engine would double the time that a report takes.
     figure = Plot(figsize=(width, height))
-    legend = {}
+    legend: dict[str, Any] = {}
     for index, task in enumerate(tasks):
         down, across = divmod(index, columns)
         x, y = left + across * panel, height - 0.3 - band - down * (band + 0.5)
-        axes = figure.add_axes((x / width, y / height, (panel - 0.16) / width, band / height))
+        axes = figure.add_axes((x / width, y / height, (panel - 0.22) / width, band / height))
         legend |= _draw_intervals(axes, frame[frame["task"] == task], rows, models)
-        axes.set_title(shorten(task, int(panel * 14)), y=1, **PLAIN | {"fontweight": "bold"})
+        axes.set_title(shorten(task, int(panel * 14)), y=1, fontweight="bold", **PLAIN)
         axes.set_yticks(*((range(len(rows)), labels) if across == 0 else ([], [])), **PLAIN)
     figure.text(0.5, (foot - 0.38) / height, "accuracy (%), 95% interval", ha="center", **PLAIN)
     _legend(figure, legend, loc="lower center", ncols=2, borderaxespad=0.1)
@@ -75,8 +77,9 @@ def _draw_intervals(
     for model, points in frame.groupby("model", sort=False):
         index = models.index(model)
         y = points["row"].map(rows.index).to_numpy(float) + _dodge(index, len(models))
-        axes.hlines(y, 100 * points["low"], 100 * points["high"], color=_colour(index), lw=1.1)
-        (handles[model],) = axes.plot(100 * points["estimate"], y, ls="", **_style(index))
+        estimate, low, high = (100 * points[c].to_numpy(float) for c in ("estimate", "low", "high"))
+        axes.hlines(y, low, high, color=_colour(index), lw=1.1)
+        (handles[model],) = axes.plot(estimate, y, ls="", **_style(index))
     for rate in frame["majority"].dropna().round(3).unique():
         handles["majority class"] = axes.axvline(100 * rate, color="#777777", ls="--", lw=0.8)
     axes.set(xlim=(-4, 104), ylim=(len(rows) - 0.4, -0.6), xticks=[0, 50, 100])
@@ -97,7 +100,7 @@ def plot_finding(finding: Finding) -> Figure:
     else:
         figure = _plot_series(finding)
     title = f"{finding.title} ({finding.model}, {finding.task})"
-    title = textwrap.fill(title, int(figure.get_figwidth() * 12))
+    title = wrap(title, int(figure.get_figwidth() * 12))
     figure.suptitle(title, **PLAIN | {"fontsize": 9, "fontweight": "bold"})
     return figure
 
@@ -111,7 +114,7 @@ def _plot_series(finding: Finding) -> Figure:
     width = 6.0 if len(panels) == 1 else 3.2
     width = width if numeric else min(max(width, 0.22 * len(places)), 12)
     figure, grid = _grid(panels, width, 3.2, columns=3 if width < 4 else 1)
-    legend = {}
+    legend: dict[str, Any] = {}
     for axes, (_, panel) in zip(grid, panels, strict=True):
         for name, points in _groups(panel, finding.series):
             x = points[finding.x] if numeric else points[finding.x].map(places.index)
@@ -120,15 +123,14 @@ def _plot_series(finding: Finding) -> Figure:
         if numeric:
             _number_axis(axes, np.array(places, float))
         else:
-            slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
             crowded = max(len(str(place)) for place in places) * len(places) > 11 * width
             labels = [shorten(place, 36) for place in places]
-            axes.set_xticks(range(len(places)), labels, **PLAIN, **(slant if crowded else {}))
-        axes.set_xlabel(finding.x, **PLAIN)
+            axes.set_xticks(range(len(places)), labels, **PLAIN, **(SLANT if crowded else {}))
+        axes.set_xlabel(wrap(finding.x, 50), **PLAIN)
         axes.grid(axis="y", color="#e8e8e8", linewidth=0.6)
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supylabel(textwrap.fill(finding.unit, 44), **PLAIN)
+    figure.supylabel(wrap(finding.unit, 44), **PLAIN)
     if finding.series:
         _legend(figure, legend, loc="outside lower center", ncols=min(len(legend), 3))
     return figure
@@ -172,14 +174,14 @@ def _plot_heatmaps(finding: Finding) -> Figure:
     for axes, (_, panel) in zip(grid, _groups(frame, finding.panel), strict=True):
         cells = panel.pivot(index="_y", columns=finding.x, values="estimate")
         cells = cells.reindex(index=ys, columns=xs).to_numpy(float)
-        axes.imshow(cells, cmap=DIVERGING, norm=scale.norm, aspect="auto", interpolation="none")
+        axes.imshow(cells, DIVERGING, aspect="auto", interpolation="none").set_norm(scale.norm)
         for axis, values, name in ((axes.xaxis, xs, finding.x), (axes.yaxis, ys, finding.series)):
             named = isinstance(values[0], str)
             step = 1 if named else math.ceil(len(values) / 10)
-            slant = {"rotation": 90} if named and axis is axes.xaxis else {}
+            slant = SLANT if named and axis is axes.xaxis else {}
             labels = [shorten(value, 30) for value in values[::step]]
             axis.set_ticks(range(0, len(values), step), labels, **PLAIN, **slant)
-            axis.set_label_text(name or "", **PLAIN)
+            axis.set_label_text(wrap(name or "", 30), **PLAIN)
     _colour_bar(figure, grid, scale, finding.unit, location="right", shrink=0.8)
     return figure
 
@@ -198,7 +200,7 @@ def _plot_tokens(finding: Finding) -> Figure:
     for axes, (title, rows) in zip(grid, prompts, strict=True):
         colours = scale.to_rgba(rows["estimate"].to_numpy(float))
         draw_tokens(axes, list(rows[finding.x]), list(colours), columns)
-        axes.set_title(title, loc="left", **PLAIN)
+        axes.set_title(wrap(title, columns), loc="left", **PLAIN)
     _colour_bar(figure, grid, scale, finding.unit, location="bottom", shrink=0.5, aspect=35)
     return figure
 
@@ -223,7 +225,7 @@ def _grid(
     grid: list[Axes] = []
     for index, (title, _) in enumerate(panels):
         grid.append(figure.add_subplot(rows, columns, index + 1, sharey=grid[0] if grid else None))
-        grid[-1].set_title(title, **PLAIN)
+        grid[-1].set_title(wrap(title, int(14 * width)), **PLAIN)
         grid[-1].tick_params(labelsize=8)
     return figure, grid
 
@@ -239,7 +241,7 @@ def _colour_bar(
     figure: Figure, grid: list[Axes], scale: ScalarMappable, unit: str, **place: Any
 ) -> None:
     bar = figure.colorbar(scale, ax=grid, **place)
-    bar.set_label(textwrap.fill(unit, 50), **PLAIN)
+    bar.set_label(wrap(unit, 50), **PLAIN)
     bar.ax.tick_params(labelsize=8)
 
 

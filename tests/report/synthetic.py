@@ -56,7 +56,7 @@ def paper_table(number):
 
 
 def sample(name, text=TEXT, shots=4):
-    tokens = [("Classify the news articles into four categories.", "instruction")]
+    tokens = [(word, "instruction") for word in ("Classify", " the", " news", " articles", ".")]
     tokens.append(("\n\n", "instruction"))
     for shot in range(shots + 1):
         cues = ["Article", "Answer"]
@@ -72,7 +72,8 @@ def sample(name, text=TEXT, shots=4):
             tokens += [(" Sports", "label"), ("\n\n", "output_break")]
     kept = {role for part, roles in PARTS.items() if part in name for role in roles}
     hidden = [
-        bool(kept) and 2 <= at < start and role not in kept for at, (_, role) in enumerate(tokens)
+        bool(kept) and at < start and role not in {*kept, "instruction"}
+        for at, (_, role) in enumerate(tokens)
     ]
     return PromptSample([t for t, _ in tokens], [role for _, role in tokens], hidden, start)
 

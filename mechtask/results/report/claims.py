@@ -74,4 +74,8 @@ _CLAIMS: dict[tuple[str, int], list[tuple[str, Relation, str, str]]] = {
     ],
 }
 
-CLAIMS = [Claim(*place, *claim) for place, claims in _CLAIMS.items() for claim in claims]
+CLAIMS = [
+    Claim(section, table, *claim)
+    for (section, table), claims in _CLAIMS.items()
+    for claim in claims
+]

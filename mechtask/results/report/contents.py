@@ -12,7 +12,8 @@ from mechtask.results.report.figure_one import figure_one
 from mechtask.results.report.flips import flip_grids
 from mechtask.results.report.grid import Grid
 from mechtask.results.report.prompts import cue_grids
-from mechtask.results.report.tables import TableView, compare_models, runs_grid
+from mechtask.results.report.runs import runs_grid
+from mechtask.results.report.tables import TableView, compare_models, table_views
 from mechtask.results.report.verdicts import claim_grids
 
 
@@ -71,8 +72,7 @@ def gather(evidence: Evidence) -> Contents:
 
 def _tables(evidence: Evidence) -> list[Chapter]:
     differences = compare_models(evidence)
-    views = [TableView(evidence, table) for table in evidence.tables]
-    views = [view for view in views if view.records]
+    views = table_views(evidence)
     chapters = []
     for view in views:
         grids = [view.accuracy(), *view.papers(), *view.model_differences(differences)]
@@ -90,12 +90,14 @@ def _plot(view: TableView) -> Picture:
     frame = view.evidence.to_plot(view.table.rows | controls)
     tasks = [view.evidence.task_title(task) for task in view.tasks]
     frame = frame[frame["model"].isin(view.models) & frame["task"].isin(tasks)]
-    return Picture(f"{view.name}, plotted", "", plot_intervals(frame))
+    return Picture(f"{view.name}, plotted", "Accuracy with 95% intervals.", plot_intervals(frame))
 
 
 def _picture(evidence: Evidence, finding: Finding) -> Picture:
     title = f"{finding.title} ({finding.model}, {evidence.task_title(finding.task)})"
-    return Picture(title, finding.caption, plot_finding(finding))
+    figure = plot_finding(finding)
+    figure.suptitle("")  # the caption holds the title
+    return Picture(title, finding.caption, figure)
 
 
 def _caveats(evidence: Evidence) -> list[str]:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,11 @@ def draw_tokens(
         dark = np.dot(to_rgb(colours[index]), (0.3, 0.59, 0.11)) < 0.45
         colour = ink[index] if ink else "white" if dark else "black"
         word = text.lstrip()
-        style = {"family": ["DejaVu Sans Mono", "monospace"], "color": colour, "in_layout": False}
+        style: dict[str, Any] = {
+            "family": ["DejaVu Sans Mono", "monospace"],
+            "color": colour,
+            "in_layout": False,
+        }
         axes.text(start + len(text) - len(word), line + 0.72, word, **PLAIN, **style)
     axes.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0))
     axes.set(xlim=(0, columns), ylim=(count_lines(tokens, columns), 0), xticks=[], yticks=[])
@@ -72,6 +77,10 @@ def shorten(value: object, length: int) -> str:
     """Cuts from the middle, since long names often differ at their ends."""
     text, half = printable(str(value)), (length - 1) // 2
     return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+
+
+def wrap(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width)
 
 
 def printable(text: str) -> str:

@@ -51,18 +51,8 @@ class Evidence:
 
     @cached_property
     def tables(self) -> list[Table]:
-        """The paper's tables in order, the other stored ones, then one for what is in none."""
-        stored = sorted(self.results.tables, key=lambda table: table.paper_table or float("inf"))
-        covered = {name for table in stored for name in (table.rows | table.controls).values()}
-        loose = [name for name in self.conditions if name not in covered]
-        if not loose:
-            return stored
-        # A run's first condition is its baseline, even where a stored table also shows it.
-        runs = (run for run in self.results.runs if loose[0] in run.conditions)
-        baseline = next(iter(next(runs).conditions))
-        rows = {name: name for name in (baseline, *loose)}
-        title = "Other conditions" if stored else "Conditions"
-        return [*stored, Table("conditions", title, rows, baseline)]
+        """The paper's tables in order, then the other stored ones."""
+        return sorted(self.results.tables, key=lambda table: table.paper_table or float("inf"))
 
     def rows(self, model: str, task: str, condition: str) -> pd.DataFrame:
         """One condition's examples and whether each was right."""

@@ -26,6 +26,7 @@ _LATEX = str.maketrans(
         "≥": r"$\geq$",
         "†": r"\dag{}",
         "‡": r"\ddag{}",
+        "\N{REPLACEMENT CHARACTER}": "?",
         "↵": r"\textbackslash{}n",
     }
 )

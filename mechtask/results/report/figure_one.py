@@ -83,10 +83,9 @@ def _draw_accuracy(axes: Axes, figures: dict[str, Any], mark: str) -> None:
 def _excerpt(sample: PromptSample) -> list[tuple[str, str, bool]]:
     """Text, role and whether it is hidden, for the first demonstration and the query."""
     tokens = list(zip(sample.tokens, sample.roles, sample.hidden, strict=True))
-    end = next(
-        (at for at in range(1, sample.query_start) if _starts_demo(sample.roles, at)),
-        sample.query_start,
-    )
+    roles = sample.roles[: sample.query_start]
+    later = range(roles.index("label") if "label" in roles else len(roles), len(roles))
+    end = next((at for at in later if roles[at] == "input_cue"), len(roles))
     gap = [("… more demonstrations …\n", "", False)] if end < sample.query_start else []
     excerpt = []
     shown = tokens[:end] + gap + tokens[sample.query_start :]
@@ -99,7 +98,3 @@ def _excerpt(sample: PromptSample) -> list[tuple[str, str, bool]]:
                 break
             excerpt.append((text, role, hidden))
     return excerpt
-
-
-def _starts_demo(roles: list[str], at: int) -> bool:
-    return roles[at] == "input_cue" and roles[at - 1] in ("output_break", "label")

@@ -8,16 +8,17 @@ from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.grid import Cell, Grid, Row, Section
 
 ROLE_COLOURS = {
-    "bos": "#e2e2e2",
-    "instruction": "#ececec",
-    "input_cue": "#a9d3f5",
-    "input_break": "#d5e9fa",
-    "output_cue": "#c9bdf2",
-    "indicator": "#f5a9c8",
-    "label": "#a5dfb8",
-    "output_break": "#e6e0fa",
-    "stopword": "#fbd08a",
-    "content": "#fdf5dc",
+    "bos": "#bbbbbb",
+    "markup": "#cccccc",
+    "instruction": "#e6e6e6",
+    "input_cue": "#c6e2f0",
+    "input_break": "#b8e0c2",
+    "output_cue": "#92c5de",
+    "indicator": "#e7b3e0",
+    "label": "#f4a582",
+    "output_break": "#7fc79a",
+    "stopword": "#fde38a",
+    "content": "#faf7ee",
 }
 
 

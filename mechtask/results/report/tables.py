@@ -42,22 +42,13 @@ class TableView:
             return cell(text, interval(each["low"], each["high"]), change and f"Δ {change}")
 
         sections = self._sections(accuracy)
-        baselines = {
-            task: each
-            for (_, task, row), each in self.records.items()
-            if row == self.table.baseline
-        }
-        rates = [baselines.get(task, {}).get("majority", math.nan) for task in self.tasks]
-        if not all(map(math.isnan, rates)):
-            sections.append(
-                Section("", [Row(Cell("Majority class"), [Cell(number(r)) for r in rates])])
-            )
+        sections.append(Section("", _filled(self._majority_rows())))
         caption = (
             f"{self.table.caption} Accuracy in percent, with its 95% interval. Δ is the paired "
             f"difference from {self.table.baseline}; * marks p < {LEVEL} after Holm's correction "
             "within this table."
         )
-        return self._grid(self.title, caption, sections)
+        return self._grid(self.title, caption, [section for section in sections if section.rows])
 
     def papers(self) -> list[Grid]:
         """The paper's own table, for the tasks that it shares with the run."""
@@ -120,6 +111,18 @@ class TableView:
         )
         return [self._grid(f"{self.name}, between models", caption, sections)] if sections else []
 
+    def _majority_rows(self) -> list[Row]:
+        """One row, unless models were run on different examples."""
+        # In reverse, so that a table's first row gives the rate.
+        rates = {names[:2]: each["majority"] for names, each in reversed(self.records.items())}
+        cells = {
+            model: tuple(Cell(number(rates.get((model, task), math.nan))) for task in self.tasks)
+            for model in self.models
+        }
+        if len(set(cells.values())) == 1:
+            return [Row(Cell("Majority class"), list(cells[self.models[0]]))]
+        return [Row(Cell(f"Majority class, {model}"), list(row)) for model, row in cells.items()]
+
     def _differences(self) -> Grid:
         def difference(each: Record) -> Cell:
             if math.isnan(each["difference"]):
@@ -170,8 +173,29 @@ class TableView:
         return self.evidence.mark(each["model"], each["task"], each["condition"])
 
 
+def table_views(evidence: Evidence) -> list[TableView]:
+    """The stored tables that have results, then tables for the conditions that none shows."""
+    views = [TableView(evidence, table) for table in evidence.tables]
+    views = [view for view in views if view.records]
+    shown = {(*names[:2], each["condition"]) for v in views for names, each in v.records.items()}
+    loose: dict[tuple[str, bool], dict[str, str]] = {}
+    # Runs of several conditions go first, since they say which baseline a condition has.
+    for run in sorted(evidence.results.runs, key=lambda run: len(run.conditions) == 1):
+        own = {(run.model, run.task, name) for name in run.conditions} & evidence.figures.keys()
+        names = [name for name in run.conditions if (run.model, run.task, name) in own - shown]
+        if names:
+            baseline = next(iter(run.conditions))
+            rows = loose.setdefault((baseline, names == [baseline]), {baseline: baseline})
+            rows |= {name: name for name in names}
+            shown |= own
+    for (baseline, alone), rows in loose.items():
+        title = baseline if alone else f"Conditions beside {baseline}"
+        views.append(TableView(evidence, Table(title, title, rows, baseline)))
+    return views
+
+
 def compare_models(evidence: Evidence) -> pd.DataFrame:
-    """Each later model `a` minus the first one, `b`, that it pairs up with."""
+    """Each later model `a` minus `b`, the earliest one that it pairs up with."""
     frames = []
     for index, a in enumerate(evidence.models[1:], start=1):
         for b in evidence.models[:index]:
@@ -181,45 +205,6 @@ def compare_models(evidence: Evidence) -> pd.DataFrame:
             except MechtaskError as unpaired:
                 warnings.warn(str(unpaired), stacklevel=2)
     return pd.concat(frames or [pd.DataFrame(columns=["a", "b", "task", "condition"])])
-
-
-def runs_grid(evidence: Evidence) -> Grid:
-    """What was run, and on what."""
-    settings: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
-    for run in evidence.everything.runs:
-        for name, value in run.settings.items():
-            settings.setdefault((run.model, run.task), {}).setdefault(name, {})[value] = None
-    sections = []
-    for model in dict.fromkeys(model for model, _ in settings):
-        tasks = {task: found for (owner, task), found in settings.items() if owner == model}
-        texts = {
-            t: [f"{n}: {' / '.join(v)}" for n, v in found.items()] for t, found in tasks.items()
-        }
-        common = [
-            text for text in next(iter(texts.values())) if all(text in t for t in texts.values())
-        ]
-        rows = [
-            Row(
-                Cell(evidence.task_title(task)),
-                [
-                    *_sizes(evidence, model, task),
-                    Cell("; ".join(t for t in own if t not in common)),
-                ],
-            )
-            for task, own in texts.items()
-        ]
-        sections.append(Section(" · ".join([model, *common]), rows))
-    columns = ["Conditions", "Seeds", "Examples", "Rows missing", ""]
-    return Grid("Runs", "", "Task", columns, sections, style="words")
-
-
-def _sizes(evidence: Evidence, model: str, task: str) -> list[Cell]:
-    own = [each for names, each in evidence.figures.items() if names[:2] == (model, task)]
-    sizes = [sorted({each[size] for each in own}) for size in ("seeds", "examples")]
-    spans = [Cell(" to ".join(map(str, sorted({s[0], s[-1]})))) if s else Cell() for s in sizes]
-    missing = evidence.everything.missing
-    count = missing["missing"][(missing["model"] == model) & (missing["task"] == task)].sum()
-    return [Cell(str(len(own))), *spans, Cell(str(count))]
 
 
 def _starred(each: Record, column: str) -> str:

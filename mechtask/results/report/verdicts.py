@@ -28,16 +28,17 @@ class Verdict:
 
 def decide(relation: Relation, difference: Estimate, p_holm: float) -> str:
     """Judge `a relation b` from the paired difference `a - b`."""
+    estimate, low, high, _ = map(float, difference)
     significant = p_holm < LEVEL
-    alike = difference.low > -MARGIN and difference.high < MARGIN
-    far_below = significant and difference.high < -MARGIN
+    alike = low > -MARGIN and high < MARGIN
+    far_below = significant and high < -MARGIN
     if relation == "≈":
-        holds, fails = alike, far_below or (significant and difference.low > MARGIN)
+        holds, fails = alike, far_below or (significant and low > MARGIN)
     elif relation == "≥":
-        holds, fails = difference.low > -MARGIN, far_below
+        holds, fails = low > -MARGIN, far_below
     else:
-        holds = significant and difference.estimate > 0
-        fails = (significant and difference.estimate < 0) or (alike and difference.low <= 0)
+        holds = significant and estimate > 0
+        fails = (significant and estimate < 0) or (alike and low <= 0)
     return SUPPORTED if holds else CONTRADICTED if fails else UNDECIDED
 
 
@@ -124,12 +125,13 @@ def claim_grids(evidence: Evidence) -> list[Grid]:
 def _cell(verdict: Verdict | None) -> Cell:
     if verdict is None:
         return Cell()
-    accuracy, choice = verdict.accuracy, verdict.choice
+    estimate, low, high, _ = map(float, verdict.accuracy)
+    choice = float(verdict.choice.estimate)
     return cell(
         verdict.outcome + verdict.mark,
-        f"{number(accuracy.estimate, signed=True)} {interval(accuracy.low, accuracy.high)}",
-        "" if pd.isna(choice.estimate) else f"choice {number(choice.estimate, signed=True)}",
         verdict.remark,
+        f"{number(estimate, signed=True)} {interval(low, high)}",
+        "" if pd.isna(choice) else f"choice {number(choice, signed=True)}",
         style=verdict.outcome,
     )
 

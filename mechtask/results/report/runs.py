@@ -1,0 +1,36 @@
+"""What was run, on which rows and with which settings."""
+
+from mechtask.results.report.evidence import Evidence
+from mechtask.results.report.grid import Cell, Grid, Row, Section
+
+
+def runs_grid(evidence: Evidence) -> Grid:
+    """Settings that all of a model's tasks share stand beside its name."""
+    sections = []
+    for model in dict.fromkeys(run.model for run in evidence.everything.runs):
+        tasks = [run.task for run in evidence.everything.runs if run.model == model]
+        settings = {task: _settings(evidence, model, task) for task in dict.fromkeys(tasks)}
+        shared = [s for s in settings[tasks[0]] if all(s in own for own in settings.values())]
+        rows = []
+        for task, own in settings.items():
+            rest = Cell("; ".join(setting for setting in own if setting not in shared))
+            rows.append(
+                Row(Cell(evidence.task_title(task)), [*_sizes(evidence, model, task), rest])
+            )
+        sections.append(Section(" · ".join([model, *shared]), rows))
+    columns = ["Conditions", "Seeds", "Examples", "Rows missing", "Settings"]
+    return Grid("Runs", "", "Task", columns, sections, style="words")
+
+
+def _settings(evidence: Evidence, model: str, task: str) -> list[str]:
+    runs = [run for run in evidence.everything.runs if (run.model, run.task) == (model, task)]
+    return list(dict.fromkeys(f"{n}: {value}" for run in runs for n, value in run.settings.items()))
+
+
+def _sizes(evidence: Evidence, model: str, task: str) -> list[Cell]:
+    own = [each for names, each in evidence.figures.items() if names[:2] == (model, task)]
+    sizes = [sorted({each[size] for each in own}) for size in ("seeds", "examples")]
+    spans = [Cell(" to ".join(map(str, sorted({s[0], s[-1]})))) if s else Cell() for s in sizes]
+    missing = evidence.everything.missing
+    count = missing["missing"][(missing["model"] == model) & (missing["task"] == task)].sum()
+    return [Cell(str(len(own))), *spans, Cell(str(count))]

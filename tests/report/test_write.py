@@ -1,0 +1,139 @@
+import base64
+import csv
+import html
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from mechtask.errors import MechtaskError
+from mechtask.results.report import exports
+from mechtask.results.report.grid import Cell, Grid, Row, Section
+from mechtask.results.report.write import write_report
+from mechtask.results.results import Results
+from tests.report.synthetic import finding, run_of, together, whole_paper
+
+NASTY = '=1+1 <script>x</script> | \\input{a} $b$ 50% #_~^& [c](d) "e" --f\x01'
+
+
+def nasty_results():
+    options = {"model": NASTY, "task": "../" + NASTY, "text": NASTY, "source": NASTY}
+    run = run_of({"normal": 0.9, NASTY: 0.2}, labels=["<b>", "-1"], examples=8, **options)
+    return together(run, findings=[finding("tokens", NASTY)])
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report") / "new"
+    return folder, write_report(nasty_results(), folder, ["md", "tex", "png", "pdf"])
+
+
+def test_the_paths_are_all_that_is_written(written):
+    folder, paths = written
+    assert paths[:3] == [
+        folder / "summary.csv",
+        folder / "report.html",
+        folder / "export/tables.md",
+    ]
+    assert sorted(paths) == sorted(path for path in folder.parent.rglob("*") if path.is_file())
+    starts = {".png": b"\x89PNG", ".pdf": b"%PDF", ".tex": rb"\begin{table*}"}
+    assert {path.suffix for path in paths[3:]} == set(starts)
+    assert all(path.read_bytes().startswith(starts[path.suffix]) for path in paths[3:])
+
+
+def test_the_page_fetches_nothing_and_keeps_text_as_text(written):
+    page = written[1][1].read_text(encoding="utf-8")
+    assert "<script" not in page and NASTY in html.unescape(page)
+    links = re.findall(r'(?:src|href)="([^"]*)"', page)
+    images = [link.removeprefix("data:image/svg+xml;base64,") for link in links if link[0] != "#"]
+    assert len(images) == 2
+    for image in images:
+        assert "<script>" in "".join(ElementTree.fromstring(base64.b64decode(image)).itertext())
+
+
+def test_the_summary_has_the_numbers_and_no_formula(written):
+    with written[1][0].open(encoding="utf-8", newline="") as file:
+        _, row = csv.DictReader(file)
+    expected = nasty_results().summary().iloc[1]
+    assert (row["model"], row["condition"]) == ("'" + NASTY,) * 2
+    assert float(row["difference"]) == expected["difference"] < 0
+    assert (row["complete"], row["sample_rows"]) == ("True", "False")
+
+
+@pytest.mark.parametrize("text", ["=a", "+a", "-a", "@a", "\ta", "\ra", "  =a"])
+def test_every_formula_start_is_disarmed_in_cells_and_headers(text):
+    lines = exports.csv(pd.DataFrame({text: [text]})).split("\r\n")[:2]
+    assert [line.strip('"') for line in lines] == ["'" + text] * 2
+
+
+@given(st.text("\\`*_[]()<>|#$~&!:;-. a", min_size=1).map(lambda text: f"a{text}a"))
+def test_markdown_renders_as_the_text_that_went_in(text):
+    grid = Grid("T", "", "", ["c"], [Section("", [Row(Cell(text), [Cell(text)])])])
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(exports.markdown(grid))
+    found = re.findall(r"<td[^>]*>([^<]*)</td>", page)
+    assert list(map(html.unescape, found)) == [text, text]
+
+
+def test_latex_escapes_every_special_character():
+    assert exports.latex_text(r"[\a{b}] 5% $c_d^e & #f ~ <g>") == (
+        r"{[}\textbackslash{}a\{b\}{]} 5\% \$c\_d\textasciicircum{}e \& \#f "
+        r"\textasciitilde{} \textless{}g\textgreater{}"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_latex_exports_compile(written, tmp_path):
+    results = whole_paper(["a", "b"], ["agnews"], seeds=2, examples=8, unscored=1)
+    paths = [*written[1], *write_report(results, tmp_path, ["tex"])]
+    tables = [path.read_text(encoding="utf-8") for path in paths if path.suffix == ".tex"]
+    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    source = "\\clearpage\n".join([start, *tables, r"\end{document}"])
+    (tmp_path / "all.tex").write_text(source, encoding="utf-8")
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-1500:]
+
+
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        (Results(findings=[finding("bars")]), "About label."),
+        (together(run_of({"probe:0": 0.5}, examples=4), findings=[finding("bars")]), "float32"),
+        (run_of({"a": 0.5, "b": 0.5}, examples=4, unscored=40), "40 planned rows"),
+        (run_of({"a": 0.5, "b": 0.5}, examples=4, unscored=20), "20 planned rows"),
+        (run_of({"a": 1.0, "b": 0.0}, seeds=1, examples=1), "one seed"),
+    ],
+    ids=["findings alone", "probes alone", "nothing scored", "a condition not begun", "one row"],
+)
+def test_sparse_results_still_give_a_report(results, expected, tmp_path):
+    summary, page = (path.read_text(encoding="utf-8") for path in write_report(results, tmp_path))
+    assert expected in page
+    assert "probe:" not in summary + page
+    assert not re.search(r"[>( ]nan\b", page)
+
+
+def test_a_failed_write_leaves_the_old_files(tmp_path, monkeypatch):
+    before = {path: path.read_bytes() for path in write_report(Results(), tmp_path)}
+
+    def fill_the_disk(path, data):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(MechtaskError, match="No space left"):
+        write_report(run_of({"a": 0.5}, examples=4), tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_unknown_export_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(MechtaskError, match="Choose from md, tex, png, pdf"):
+        write_report(Results(), tmp_path, ["docx"])
+    assert list(tmp_path.iterdir()) == []
