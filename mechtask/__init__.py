@@ -20,6 +20,9 @@ _MODULES = {
     "run.condition": "Condition",
     "run.prompting": "build_prompt build_prompts",
     "run.evaluate": "evaluate",
+    "studies.keeps": "kept keeping",
+    "studies.comparison": "Comparison",
+    "cli.experiment": "Experiment",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

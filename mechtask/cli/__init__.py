@@ -1,0 +1,1 @@
+"""Options to calls. Imports torch only once the options have been read."""

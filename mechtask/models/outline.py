@@ -1,13 +1,16 @@
 """What building prompts needs from a model."""
 
+import sys
 from functools import lru_cache
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from mechtask.errors import MechtaskError
 from mechtask.models.identity import context_length
 from mechtask.models.lens import Model
-from mechtask.models.tokenizer import prompt_tokenizer
+from mechtask.models.load import plan_loading
+from mechtask.models.tokenizer import load_tokenizer, prompt_tokenizer
 from mechtask.prompts.encoder import Encoder
 from mechtask.prompts.prompt import ModelOutline
 
@@ -36,3 +39,21 @@ def encoder_of(model: Model) -> Encoder:
 def _encoder(tokenizer: PreTrainedTokenizerBase, size: int, sample: str) -> Encoder:
     """An encoder copies its tokenizer. `size` and `sample` show added tokens and a changed BOS."""
     return Encoder(tokenizer)
+
+
+def checkpoint_outline(name: str, **load_options: Any) -> tuple[ModelOutline, Encoder]:
+    """From the settings and the tokenizer alone. Hook points are unknown without the model."""
+    loading = plan_loading(name, **load_options)
+    config, tokenizer = (
+        loading.skeleton.config.get_text_config(),
+        load_tokenizer(loading.checkpoint),
+    )
+    outline = ModelOutline(
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        context=getattr(config, "max_position_embeddings", sys.maxsize),
+        hook_names=(),
+        device="cpu",
+        bos=tokenizer.bos_token or "",
+    )
+    return outline, Encoder(tokenizer)

@@ -18,6 +18,7 @@ from mechtask.results.figures import check_extra_columns
 from mechtask.results.records import SCORE_COLUMNS, Run
 from mechtask.results.results import Results
 from mechtask.results.store import Store
+from mechtask.run.condition import Condition
 from mechtask.run.draws import Draws
 from mechtask.run.keys import row_keys, unrepeatable
 from mechtask.run.plan import Plan
@@ -66,10 +67,9 @@ def evaluate(
     plan.check()
     runner, store = Runner(model, engine), None if out is None else Store(out)
 
-    # Hashing the weights takes time, and pays only where results can be found again.
-    weights = model_key(model) if store and not carries_users_code(model) else unrepeatable()
-    run = _record(model, plan, weights, engine)
-    keys = row_keys(plan, readout, f"{weights} {run.settings['device']} {engine}")
+    run = _record(model, plan, _weights(model, store), engine)
+    setting = f"{run.model_key} {run.settings['device']} {engine}" if store else unrepeatable()
+    keys = row_keys(plan, readout, setting)
     rows = plan.frame(keys)
     scores = [store.scores(rows["key"]) if store else pd.DataFrame(columns=SCORE_COLUMNS)]
     known = set(scores[0]["key"])
@@ -96,6 +96,20 @@ def _readout(metrics: Mapping[str, Metric | Callable[[Reading], float]]) -> Read
     return LabelReadout({n: m if isinstance(m, Metric) else Metric(m) for n, m in metrics.items()})
 
 
+def _weights(model: Model, store: Store | None) -> str:
+    """Hashing the weights takes time, and pays only where results can be found again."""
+    if store is None:
+        return f"not hashed, {model.cfg.dtype}"
+    return unrepeatable() if carries_users_code(model) else model_key(model)
+
+
+def _description(condition: Condition) -> str:
+    """Runs with equal descriptions are merged, so one with an unkeyed function is like no other."""
+    if all(part.identity for part in condition.intervention.parts):
+        return repr(condition)
+    return f"{condition!r} (run {unrepeatable()[:8]})"
+
+
 def _record(model: Model, plan: Plan, weights: str, engine: str) -> Run:
     draws, task = plan.draws, plan.draws.task
     return Run(
@@ -105,7 +119,7 @@ def _record(model: Model, plan: Plan, weights: str, engine: str) -> Run:
         task_key=task_key(task),
         draws_key=draws.key,
         labels=list(task.labels),
-        conditions={name: repr(condition) for name, condition in plan.conditions.items()},
+        conditions={name: _description(each) for name, each in plan.conditions.items()},
         samples=plan.samples(),
         queries={i: "\n".join(row[f] for f in task.fields) for i, row in draws.queries.items()},
         settings={

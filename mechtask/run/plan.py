@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import Intervention
 from mechtask.hooks.knockout import check_rows_can_see
 from mechtask.prompts.build import PromptBuilder
 from mechtask.prompts.encoder import Encoder
@@ -64,9 +65,23 @@ class Plan:
         """Refuses a condition that cannot run, or that would change nothing."""
         for name, condition in self.conditions.items():
             try:
-                self._check(name, condition)
+                self._check(name, condition.intervention)
             except MechtaskError as error:
                 raise MechtaskError(f"Condition {name!r}: {error}") from error
+
+    def idle(self, name: str) -> str | None:
+        """The first part of a condition that acts on none of its prompts."""
+        condition = self.conditions[name]
+        deleted = sum(group.deleted_tokens for group in self._groups_of[name])
+        if condition.delete is not None and not deleted:
+            return f"delete={condition.delete}"
+        parts = condition.intervention.parts
+        return next((repr(p) for p in parts if not any(map(p.acts_on, self.layouts(name)))), None)
+
+    def drop(self, name: str) -> None:
+        del self.conditions[name]
+        for group in self._groups_of.pop(name):
+            group.conditions.remove(name)
 
     def layouts(self, name: str) -> Iterator[Layout]:
         return (layout for group in self._groups_of[name] for layout in group.layouts)
@@ -102,22 +117,22 @@ class Plan:
         demos = self.draws.demos(seed, variant.shots)
         builder = PromptBuilder(encoder, self.model, self.draws.task, variant, demos, seed)
         layouts = [Layout(prompt) for prompt in builder.build(self.draws.named_queries(seed))]
-        return Group(seed, layouts, names, {d["label"] for d in demos}, builder.deleted_tokens)
+        return Group(
+            seed, layouts, list(names), {d["label"] for d in demos}, builder.deleted_tokens
+        )
 
-    def _check(self, name: str, condition: Condition) -> None:
-        intervention, first = condition.intervention, next(self.layouts(name))
-        intervention.hooks(first.prompt)
-        idle = [p for p in intervention.parts if not any(map(p.acts_on, self.layouts(name)))]
-        deletes = any(group.deleted_tokens for group in self._groups_of[name])
-        if idle or (condition.delete is not None and not deletes):
-            prompt = first.prompt
-            roles = prompt.role_codes[: prompt.query_start].tolist()
+    def _check(self, name: str, intervention: Intervention) -> None:
+        first = next(self.layouts(name)).prompt
+        # A plan made before the weights are loaded knows layers and heads, but no hook points.
+        known = intervention if self.model.hook_names else Intervention(intervention.knockouts)
+        known.hooks(first)
+        if idle := self.idle(name):
+            roles = first.role_codes[: first.query_start].tolist()
             counts = ", ".join(f"{roles.count(role)} {role}" for role in Role if role in roles)
             raise MechtaskError(
-                f"{idle[0] if idle else f'delete={condition.delete}'} picks nothing in any prompt "
-                f"of this run. Before its query, the first prompt has {prompt.shots} "
-                f"demonstrations and these tokens: {counts or 'none'}. Position 0 is spared "
-                "unless mt.FIRST is named, and a token attends only to those up to itself."
+                f"{idle} picks nothing in any prompt of this run. Before its query, the first "
+                f"prompt has {first.shots} demonstrations and these tokens: {counts or 'none'}. "
+                "Position 0 is spared unless mt.FIRST is named, and no token attends to later ones."
             )
         for layout in self.layouts(name):
             check_rows_can_see(intervention.knockouts, layout)

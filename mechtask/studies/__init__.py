@@ -1,0 +1,1 @@
+"""The paper's conditions, probes, and what goes beyond."""

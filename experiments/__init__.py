@@ -1,0 +1,1 @@
+"""A script per experiment. Installed as `mechtask.experiments`, for `mechtask run NAME`."""

@@ -1,0 +1,25 @@
+"""Table 7: does the meaning of the cues matter?"""
+
+from argparse import Namespace
+
+import mechtask as mt
+
+
+def tables(options: Namespace) -> "list[mt.Comparison]":
+    table = mt.Comparison(
+        "Lexical cues",
+        rows={
+            "Normal ICL": None,
+            "Random_fixed": mt.Condition(cues="random_fixed"),
+            "Swap": mt.Condition(cues="swap"),
+        },
+        paper_table=7,
+        caption="The cues are replaced by random strings, or change places.",
+    )
+    return [table]
+
+
+experiment = mt.Experiment(__doc__, tables, sample_size=(4, 50))
+
+if __name__ == "__main__":
+    experiment.main()

@@ -1,0 +1,3 @@
+from mechtask.cli.main import main
+
+main()

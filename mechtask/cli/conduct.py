@@ -1,0 +1,65 @@
+"""Carries out an experiment: tasks, model, tables or findings, report."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from mechtask.cli import options as shared
+from mechtask.cli.messages import note
+from mechtask.errors import MechtaskError
+from mechtask.results.report.write import write_report
+from mechtask.results.store import load_results
+from mechtask.tasks.load import PAPER_TASKS, SAMPLE_TASKS, load_task
+from mechtask.tasks.task import Task
+
+if TYPE_CHECKING:
+    from mechtask.cli.experiment import Experiment
+
+_PAPER_SIZE = 15, 500
+
+
+def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
+    on_samples = not (options.tasks or options.data or options.paper)
+    names = (
+        (experiment.sample_tasks or SAMPLE_TASKS) if on_samples else options.tasks or PAPER_TASKS
+    )
+    tasks = _load_tasks(names, options)
+    size = experiment.sample_size if on_samples else _PAPER_SIZE if options.paper else (None, None)
+    sampling: dict[str, Any] = {
+        "seeds": options.seeds or size[0],
+        "examples": options.examples or size[1],
+        "balanced": options.balanced,
+    }
+    console = Console(markup=False, emoji=False, highlight=False)
+    if on_samples:
+        note(f"No task was named, so this runs the model-written samples: {', '.join(names)}.")
+
+    from mechtask.cli import studies  # takes seconds, so bad tasks are refused before it
+
+    if experiment.tables and options.dry_run:
+        studies.dry_run(experiment.tables(options), tasks, options, sampling, console)
+        return
+    if experiment.tables:
+        studies.run_tables(experiment.tables(options), tasks, options, sampling, console)
+    if experiment.probe:
+        studies.run_probe(experiment.probe, tasks, options, sampling, console)
+    written = write_report(load_results(options.out), options.out)
+    console.print(f"\nWrote {' and '.join(map(str, written))}", soft_wrap=True)
+    if on_samples:
+        console.print(
+            "\nThese rows are model-written samples, not the paper's data. For the real thing:\n"
+            f"  {command} --paper [--model NAME]    the six datasets, from Hugging Face\n"
+            f"  {command} --data DIR --tasks agnews sst2    rows in DIR/<task>/{{train,test}}.*\n"
+            f"  {command} --tasks FILE.csv    your own rows",
+            soft_wrap=True,
+        )
+
+
+def _load_tasks(names: Sequence[str], options: Namespace) -> list[Task]:
+    tasks = [load_task(name, **shared.task_keywords(options)) for name in dict.fromkeys(names)]
+    called = [task.name for task in tasks]
+    if twice := [name for name in called if called.count(name) > 1]:
+        raise MechtaskError(f"Two of the tasks are called {twice[0]!r}. Rename one of the files.")
+    return tasks

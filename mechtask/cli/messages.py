@@ -1,0 +1,30 @@
+"""Errors and warnings as a person should see them: a line or two, and no traceback."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mechtask.errors import MechtaskError
+
+
+def note(message: object) -> None:
+    print(message, file=sys.stderr)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            yield
+    except MechtaskError as error:
+        note(f"error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        note("Stopped. An experiment keeps its finished work: repeat the command to go on.")
+        sys.exit(130)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,120 @@
+"""Options that several commands share."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_MOST_INDICES = 10_000
+
+
+def add_model_options(parser: ArgumentParser, with_name: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    if with_name:
+        add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add("--revision", help="a branch, tag or commit of the checkpoint")
+    add("--device", help="default: cuda where there is one, or else cpu")
+    add("--dtype", help="default: float32 on the CPU, the checkpoint's type on a GPU")
+    add("--quantize", choices=["8bit", "4bit"], help="through bitsandbytes")
+    add("--n-devices", type=positive, default=1, metavar="N", help="spread layers over N GPUs")
+    add("--trust-remote-code", action="store_true", help="let the checkpoint run its own code")
+
+
+def model_keywords(options: Namespace) -> dict[str, Any]:
+    return _picked(options, "revision device dtype quantize n_devices trust_remote_code")
+
+
+def add_task_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("tasks").add_argument
+    add("--tasks", nargs="+", metavar="T", help="built-in names, task files, data files, hub ids")
+    add("--data", metavar="DIR", help="read DIR/<task>/{train,test}.* in place of the hub")
+    add("--test", metavar="FILE", help="test rows for a data file (default: a seeded split)")
+    add("--fields", nargs="+", metavar="COLUMN", help="the input columns")
+    add("--label", metavar="COLUMN", help="the column with the answers")
+    add("--stopwords", nargs="+", metavar="WORD", help="your own list, or one file with it")
+    add("--open-answers", action="store_true", help="the answers are free text, not classes")
+    add("--hub-config", metavar="NAME", help="a hub dataset's configuration")
+    add("--hub-splits", nargs="+", metavar="SPLIT", help="a hub dataset's train and test splits")
+
+
+def task_keywords(options: Namespace) -> dict[str, Any]:
+    keywords = _picked(
+        options, "data test fields label stopwords open_answers hub_config hub_splits"
+    )
+    if options.stopwords and len(options.stopwords) == 1:
+        # One value that has the look of a path is a file, whether or not it exists.
+        only = options.stopwords[0]
+        keywords["stopwords"] = only if re.search(r"\w[./\\]\w", only) else [only]
+    return keywords
+
+
+def add_prompt_options(parser: ArgumentParser, several_cues: bool = False) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    add(
+        "--cues",
+        nargs="+" if several_cues else None,
+        metavar="KIND",
+        type=str.lower,
+        help="swap, random_fixed, random_nonfixed or random_same",
+    )
+    add("--drawn-cues", action="store_true", help="draw random cues anew for each seed")
+    add("--no-instruction", action="store_true", help="leave the instruction out")
+    add("--shuffle-labels", action="store_true", help="give demonstrations each other's labels")
+    add("--chat", action="store_true", help="lay prompts out with the model's chat template")
+
+
+def add_knockout_options(parser: ArgumentParser, keep_required: bool = False) -> None:
+    add = parser.add_argument_group("knockouts").add_argument
+    add(
+        "--keep",
+        nargs="+",
+        metavar="K",
+        required=keep_required,
+        help="what stays visible: normal, temp, stop, cont, a role, or several joined by +",
+    )
+    add("--layers", type=indices, help="only in these, such as 10-19 (both ends included)")
+    add("--heads", type=indices, help="only in these query heads, such as 0,3")
+    add("--no-renormalize", action="store_true", help="zero the weights without rescaling the row")
+
+
+def add_engine_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        choices=["auto", "hooks"],
+        default="auto",
+        help="hooks: run knockouts as TransformerLens hooks, not by the fused step",
+    )
+
+
+def prompt_keywords(options: Namespace) -> dict[str, Any]:
+    """For `Setting`, like `knockout_keywords`."""
+    return {
+        "drawn_cues": options.drawn_cues,
+        "instruction": not options.no_instruction,
+        "shuffled_labels": options.shuffle_labels,
+        "chat": options.chat,
+    }
+
+
+def knockout_keywords(options: Namespace) -> dict[str, Any]:
+    return _picked(options, "layers heads") | {"renormalize": not options.no_renormalize}
+
+
+def indices(text: str) -> tuple[int, ...]:
+    found: set[int] = set()
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_INDICES:
+            raise ArgumentTypeError(f"{text!r} is not a list such as 3, 0,3 or 10-19")
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return tuple(sorted(found))
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _picked(options: Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names.split()}

@@ -1,0 +1,135 @@
+"""The part of an experiment that needs a model: its tables, its probe, or a count of the work."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table as Grid
+
+from mechtask.cli import options as shared
+from mechtask.cli.messages import note
+from mechtask.errors import MechtaskError
+from mechtask.models.lens import Model
+from mechtask.models.load import load_model
+from mechtask.models.outline import checkpoint_outline
+from mechtask.prompts.cues import Cues
+from mechtask.results.records import Finding
+from mechtask.results.results import Results
+from mechtask.results.store import Store
+from mechtask.results.terminal import print_finding, print_table
+from mechtask.run.condition import Condition
+from mechtask.run.draws import Draws
+from mechtask.run.evaluate import evaluate
+from mechtask.run.plan import Plan
+from mechtask.run.size import Size, size_of
+from mechtask.studies.comparison import Comparison, Setting, Study
+from mechtask.studies.keeps import keeping
+from mechtask.tasks.task import Task
+
+
+def run_tables(
+    comparisons: Sequence[Comparison],
+    tasks: Sequence[Task],
+    options: Namespace,
+    sampling: dict[str, Any],
+    console: Console,
+) -> None:
+    study, store = _study(comparisons, options), Store(options.out)
+    # A prompt that is too long for the last task should not cost the hours of the first five.
+    usable = [plan.conditions for plan in _plans(study, tasks, options, sampling)]
+    model = _load(options)
+    for table in study.tables:
+        store.add_table(table)
+    results = Results.concat(
+        [
+            evaluate(model, task, conditions, **sampling, **_running(options))
+            for task, conditions in zip(tasks, usable, strict=True)
+        ]
+    )
+    for table in study.tables:
+        print_table(results, table, console)
+
+
+def run_probe(
+    probe: Callable[..., Sequence[Finding]],
+    tasks: Sequence[Task],
+    options: Namespace,
+    sampling: dict[str, Any],
+    console: Console,
+) -> None:
+    settings = [
+        Setting(shots, cues, **shared.prompt_keywords(options))
+        for shots, cues in product(options.shots, options.cues or [None])
+    ]
+    bases = [setting.applied(Condition()) for setting in settings]
+    model = _load(options)
+    for task, base in product(tasks, bases):
+        for finding in probe(model, task, options, base=base, **sampling, **_running(options)):
+            print_finding(finding, console)
+
+
+def dry_run(
+    comparisons: Sequence[Comparison],
+    tasks: Sequence[Task],
+    options: Namespace,
+    sampling: dict[str, Any],
+    console: Console,
+) -> None:
+    plans = _plans(_study(comparisons, options), tasks, options, sampling)
+    sizes = [size_of(plan) for plan in plans]
+    grid = Grid("task", box=None)
+    for heading in ("evaluations", "distinct", "prompt tokens", "tokens to compute"):
+        grid.add_column(heading, justify="right")
+    total = Size(*map(sum, zip(*sizes, strict=True)))
+    for name, size in zip([*(task.name for task in tasks), "total"], [*sizes, total], strict=True):
+        grid.add_row(name, *(f"{number:,}" for number in size))
+    console.print(grid)
+
+
+def _study(comparisons: Sequence[Comparison], options: Namespace) -> Study:
+    setting = Setting(**shared.prompt_keywords(options), **shared.knockout_keywords(options))
+    study = Study.of(comparisons, setting, options.shots, options.cues or (), options.keep or ())
+    if options.balanced or options.stopwords:
+        study.tables = [replace(table, paper_table=None) for table in study.tables]
+    conditions = study.conditions.values()
+    knockouts = [k for condition in conditions for k in condition.intervention.knockouts]
+    cues = [c.cues for c in conditions if isinstance(c.cues, Cues)]
+    kept = {k.keys for names in options.keep or () for k in keeping(names).knockouts}
+    unused = {
+        "--keep": not kept <= {knockout.keys for knockout in knockouts},
+        "--cues": options.cues and all(c.varies_cues for c in comparisons),
+        "--drawn-cues": options.drawn_cues and not any(each.drawn for each in cues),
+        "--layers": options.layers and not knockouts,
+        "--heads": options.heads and not knockouts,
+        "--no-renormalize": options.no_renormalize and not knockouts,
+    }
+    for option in filter(unused.get, unused):
+        raise MechtaskError(f"{option} would change nothing in this experiment. Leave it out.")
+    return study
+
+
+def _plans(
+    study: Study, tasks: Sequence[Task], options: Namespace, sampling: dict[str, Any]
+) -> Iterator[Plan]:
+    """Checked, and without optional rows that have nothing to act on. Needs no weights."""
+    outline, encoder = checkpoint_outline(options.model, **shared.model_keywords(options))
+    for task in tasks:
+        plan = Plan(Draws.of(task, **sampling), study.conditions, outline, encoder)
+        for name in sorted(study.optional):
+            if idle := plan.idle(name):
+                note(f"{task.name}: leaving out {name!r}, since {idle} picks nothing.")
+                plan.drop(name)
+        plan.check()
+        yield plan
+
+
+def _load(options: Namespace) -> Model:
+    note(f"Loading {options.model}")
+    return load_model(options.model, **shared.model_keywords(options))
+
+
+def _running(options: Namespace) -> dict[str, Any]:
+    return {"out": options.out, "engine": options.engine, "progress": True}
