@@ -52,8 +52,10 @@ def plot_intervals(frame: pd.DataFrame) -> Figure:
     labels = [shorten(row, 60) for row in rows]
     left, panel = 0.25 + 0.066 * max(map(len, labels)), max(1.3, 3.6 / columns)
     band = 0.15 + len(rows) * (0.13 + 0.07 * len(models))
-    foot = 0.5 + 0.18 * (math.ceil((len(models) + 1) / 2))
-    width, height = left + panel * columns + 0.05, bands * (band + 0.5) - 0.2 + foot
+    width = left + panel * columns + 0.05
+    per_line = max(1, int(width / (0.8 + 0.066 * max(14, *map(len, models)))))
+    foot = 0.5 + 0.18 * math.ceil((len(models) + 1) / per_line)
+    height = bands * (band + 0.5) - 0.2 + foot
     # Laid out by hand: a layout engine would double the time that a report takes.
     figure = Plot(figsize=(width, height))
     legend: dict[str, Any] = {}
@@ -65,7 +67,7 @@ def plot_intervals(frame: pd.DataFrame) -> Figure:
         axes.set_title(shorten(task, int(panel * 14)), y=1, fontweight="bold", **PLAIN)
         axes.set_yticks(*((range(len(rows)), labels) if across == 0 else ([], [])), **PLAIN)
     figure.text(0.5, (foot - 0.38) / height, "accuracy (%), 95% interval", ha="center", **PLAIN)
-    _legend(figure, legend, loc="lower center", ncols=2, borderaxespad=0.1)
+    _legend(figure, legend, loc="lower center", ncols=per_line, borderaxespad=0.1)
     return figure
 
 

@@ -79,7 +79,7 @@ def test_verdicts_follow_the_constructed_accuracies():
 def test_a_task_that_normal_icl_cannot_do_decides_nothing():
     found = verdicts(table_of(7, {NORMAL: 0.27, "Random_fixed": 0.0, "Swap": 0.9}))
     assert [(v.outcome, v.remark) for v in found.values()] == [
-        ("undecided", "ICL not above majority")
+        ("undecided", "ICL may be ≤ majority")
     ] * 2
 
 

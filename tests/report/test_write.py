@@ -100,6 +100,7 @@ def test_latex_exports_compile(written, tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-1500:]
+    assert "Float too large" not in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ _LATEX = str.maketrans(
         "Δ": r"$\Delta$",
         "≈": r"$\approx$",
         "≥": r"$\geq$",
+        "≤": r"$\leq$",
         "†": r"\dag{}",
         "‡": r"\ddag{}",
         "\N{REPLACEMENT CHARACTER}": "?",
@@ -60,7 +61,7 @@ def latex_text(text: str) -> str:
 
 
 def latex(grid: Grid) -> str:
-    """A float that needs booktabs and graphicx, and shrinks to fit the line."""
+    """A float that needs booktabs and graphicx, and shrinks to fit the page."""
     span, align = max(len(grid.subcolumns), 1), "l" if grid.style == "words" else "c"
 
     def line(texts: list[str]) -> str:
@@ -69,8 +70,7 @@ def latex(grid: Grid) -> str:
     def write(cell: Cell, side: str) -> str:
         if not cell.notes:
             return latex_text(cell.text)
-        lines = [latex_text(cell.text), *(rf"\scriptsize {latex_text(n)}" for n in cell.notes)]
-        stacked = r"\\[-2pt]".join(lines)
+        stacked = rf"{latex_text(cell.text)}\\[-2pt]\scriptsize {latex_text(', '.join(cell.notes))}"
         return rf"\begin{{tabular}}[t]{{@{{}}{side}@{{}}}}{stacked}\end{{tabular}}"
 
     heads = [rf"\multicolumn{{{span}}}{{{align}}}{{{latex_text(c)}}}" for c in grid.columns]
@@ -89,11 +89,12 @@ def latex(grid: Grid) -> str:
     return "\n".join(
         [
             r"\begin{table*}\centering\small",
+            r"\resizebox*{!}{\ifdim\totalheight>.8\textheight.8\textheight\else\totalheight\fi}{%",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{align * (grid.width - 1)}}}",
             *lines,
             r"\bottomrule",
-            r"\end{tabular}}",
+            r"\end{tabular}}}",
             rf"\caption{{{latex_text(f'{title}. {grid.legend}')}}}",
             "\\end{table*}\n",
         ]

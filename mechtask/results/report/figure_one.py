@@ -21,7 +21,7 @@ PANELS = {
     "cont": "Cues, line breaks and stopwords masked",
 }
 MASKED, MASKED_INK = "#555555", "#b5b5b5"
-COLUMNS, FIELD = 58, 40
+COLUMNS, FIELD = 58, 90
 """Characters in a line, and those of an input field that are shown."""
 
 

@@ -5,12 +5,13 @@ from mechtask.results.report.grid import Cell, Grid, Row, Section
 
 
 def runs_grid(evidence: Evidence) -> Grid:
-    """Settings that all of a model's tasks share stand beside its name."""
+    """Settings that all of a model's tasks share stand beside its name, except the rows' source."""
     sections = []
     for model in dict.fromkeys(run.model for run in evidence.everything.runs):
         tasks = [run.task for run in evidence.everything.runs if run.model == model]
         settings = {task: _settings(evidence, model, task) for task in dict.fromkeys(tasks)}
         shared = [s for s in settings[tasks[0]] if all(s in own for own in settings.values())]
+        shared = [setting for setting in shared if not setting.startswith("rows:")]
         rows = []
         for task, own in settings.items():
             rest = Cell("; ".join(setting for setting in own if setting not in shared))

@@ -83,7 +83,7 @@ def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
         elif len(set(pairs[claim][0]["seed"]) & set(pairs[claim][1]["seed"])) < 2:
             outcome, remark = UNDECIDED, "too few seeds"
         elif not learns:
-            outcome, remark = UNDECIDED, "ICL not above majority"
+            outcome, remark = UNDECIDED, "ICL may be ≤ majority"
         names = [tables[claim.table].get(row, "") for row in (claim.a, claim.b)]
         mark = evidence.mark(model, task, *names)
         verdicts[claim] = Verdict(outcome, remark, accuracy, choice, mark)
