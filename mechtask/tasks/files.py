@@ -26,12 +26,12 @@ def read_sheet(source: Any, column: str) -> Sheet:
     """A file or a Python object. In CSV and xlsx, the row that names `column` is the header."""
     if not isinstance(source, str | os.PathLike):
         origin = f"the given {type(source).__name__}"
-        return Sheet(from_object(source, origin), origin)
+        return Sheet(from_object(source, origin), origin).with_rows()
     path = Path(source).expanduser()
     if path.suffix.lower() not in READERS:
         raise MechtaskError(f"Cannot read {path}. Give a file that ends in {', '.join(READERS)}.")
     with _reading(path):
-        return READERS[path.suffix.lower()](path, column)
+        return READERS[path.suffix.lower()](path, column).with_rows()
 
 
 def read_text(path: Path) -> str:
@@ -66,17 +66,23 @@ def _read_csv(path: Path, column: str) -> Sheet:
     with _open(path) as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            return _under_header(_grid(reader), str(path), column)
+            grid = _grid(reader)
         except csv.Error as error:
             if delimiter != "\t":
                 raise MechtaskError(
                     f"{path} has a stray quotation mark on or above line {reader.line_num} "
                     f'({error}). Put that cell in quotes, and write each " within it as "".'
                 ) from None
-        # Plain TSV, as in GLUE, has no quoting: its quotation marks are text.
-        file.seek(0)
-        plain = csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE)
-        return _under_header(_grid(plain), str(path), column)
+            # Plain TSV, as in GLUE, has no quoting: its quotation marks are text.
+            file.seek(0)
+            grid = _grid(csv.reader(file, delimiter=delimiter, quoting=csv.QUOTE_NONE))
+    sheet = _under_header(grid, str(path), column)
+    for values in sheet.table.columns if delimiter == "\t" else ():
+        sheet.refuse(
+            pc.match_substring_regex(values, r"(?s)\t.*\n|\n.*\t"),
+            "has a quotation that may have swallowed rows. Close it, or save the file as CSV.",
+        )
+    return sheet
 
 
 def _delimiter(path: Path) -> str:
@@ -99,7 +105,11 @@ def _read_workbook(path: Path, column: str) -> Sheet:
     try:
         with CalamineWorkbook.from_path(path) as book:
             grids = {
-                name: _grid(book.get_sheet_by_name(name).to_python(skip_empty_area=False))
+                name: _grid(
+                    book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                        skip_empty_area=False
+                    )
+                )
                 for name in book.sheet_names
             }
     except CalamineError as error:
@@ -119,7 +129,7 @@ def _grid(rows: Iterable[Sequence[Any]]) -> pa.Table:
     rest = iter(rows)
     tables = []
     while batch := list(islice(rest, 2048)):
-        columns = list(zip_longest(*batch)) or [[None] * len(batch)]
+        columns = list(zip_longest(*batch)) or [(None,) * len(batch)]
         tables.append(pa.table({str(i): cells(values) for i, values in enumerate(columns)}))
     return pa.concat_tables(tables, promote_options="default") if tables else pa.table({})
 

@@ -28,7 +28,7 @@ def read_hub(hub: HubSpec) -> list[Sheet]:
         Sheet(from_object(splits[name], title), f"{title} ({name} split)", remedy_for_gaps=remedy)
         for name in names
     ]
-    return [_rename(sheet, hub.columns) for sheet in sheets]
+    return [_rename(sheet.with_rows(), hub.columns) for sheet in sheets]
 
 
 def _usual_splits(names: list[str]) -> list[str]:

@@ -34,7 +34,7 @@ def _is(value: Any, module: str, name: str) -> bool:
 
 def _series(series: Any) -> pa.Array:
     if series.dtype == object:
-        return cells(series.where(series.notna(), None).tolist())
+        return cells(series.tolist())
     return pa.array(series)
 
 
@@ -75,4 +75,6 @@ def _cell(value: Any) -> str | bytes | None:
     if isinstance(value, float | np.floating):
         # Spreadsheets, and pandas beside a gap, hold the whole number 1 as 1.0.
         return None if np.isnan(value) else str(value).removesuffix(".0")
-    return value if value is None or isinstance(value, bytes) else str(value)
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' gaps
+        return None
+    return value if isinstance(value, bytes) else str(value)

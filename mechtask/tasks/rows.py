@@ -1,5 +1,6 @@
 """A task's rows: picked from a table, checked, and held in Arrow."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -8,7 +9,6 @@ from typing import Any, overload
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mechtask.errors import MechtaskError
 from mechtask.tasks.files import read_sheet
 from mechtask.tasks.limits import MAX_FIELD_CHARACTERS, MAX_LABEL_CHARACTERS
 from mechtask.tasks.sheet import TEXT, Sheet, is_blank, listing
@@ -54,13 +54,11 @@ def as_table(task: Task, rows: Sequence[Row]) -> pa.Table:
 
 def pick_columns(sheet: Sheet, columns: Mapping[str, str], labelled: bool = True) -> Sheet:
     """The named columns as stripped text, under the keys' names. Rows keep their places."""
-    if not sheet.table.num_rows or pc.all(blank := is_blank(sheet.table)).as_py():
-        raise MechtaskError(f"There are no rows in {sheet.origin}. Add at least one.")
     texts = {
         name: sheet.text(column, "--label" if name == "label" else "--fields")
         for name, column in columns.items()
     }
-    picked = replace(sheet, table=pa.table(texts))
+    picked, blank = replace(sheet, table=pa.table(texts)), is_blank(sheet.table)
     for name, text in texts.items():
         column, length = columns[name], pc.utf8_length(text)
         if labelled or name != "label":
@@ -98,13 +96,18 @@ def finish(sheet: Sheet, labels: Sequence[str], words: Mapping[str, str]) -> pa.
     return table.combine_chunks().filter(pc.not_equal(table.column(0), "").combine_chunks())
 
 
+def folded(label: str) -> str:
+    """What is left of a label without its letter case, Unicode form and final full stop."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
+
+
 def _respell(column: pa.ChunkedArray, known: Mapping[str, str]) -> pa.ChunkedArray:
-    """Null where a value is unknown, or where its letter case leaves two labels possible."""
-    caseless: dict[str, str | None] = {}
+    """Null where a value is unknown, or where its spelling leaves two labels possible."""
+    loose: dict[str, str | None] = {}
     for value, label in known.items():
-        caseless[value.lower()] = label if caseless.get(value.lower(), label) == label else None
+        loose[folded(value)] = label if loose.get(folded(value), label) == label else None
     values = column.unique()
-    spelt = [known.get(value, caseless.get(value.lower())) for value in values.to_pylist()]
+    spelt = [known.get(value, loose.get(folded(value))) for value in values.to_pylist()]
     return pc.take(pa.array(spelt, TEXT), pc.index_in(column, values))
 
 
@@ -113,6 +116,8 @@ def read_rows(task: Task, source: Any, *, labelled: bool = True) -> Sequence[Row
 
     With `labelled=False` a row may lack its label, and then has no `label` key.
     """
+    if isinstance(source, list | tuple) and not source:
+        return []
     sheet = read_sheet(source, task.fields[0])
     names = [*task.fields, "label"] if labelled or sheet.matches("label") else task.fields
     picked = pick_columns(sheet, {name: name for name in names}, labelled)

@@ -39,6 +39,11 @@ class Sheet:
     """The header and any title, so that rows get the numbers that a spreadsheet shows."""
     remedy_for_gaps: str = "Fill it in, or delete the row."
 
+    def with_rows(self) -> "Sheet":
+        if not all(self.table.shape) or pc.all(is_blank(self.table)).as_py():
+            raise MechtaskError(f"There are no rows in {self.origin}. Add at least one.")
+        return self
+
     def matches(self, name: str) -> list[int]:
         """The columns of that name or, failing that, of that name in any letter case."""
         names = list(enumerate(self.table.column_names))
