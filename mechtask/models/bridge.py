@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -41,7 +42,24 @@ def load_bridge(
         )
     model.cfg.model_name = str(checkpoint)
     require_knockouts(model)
+    connect_cache(model)  # for good, so that `model.generate` is right too
     return model
+
+
+def connect_cache(model: TransformerBridge) -> ExitStack:
+    """Recent transformers hands attention its `cache`; the bridge looks for `past_key_values`.
+
+    Left alone, the bridge would attend to no cached token. Closing the result undoes this.
+    """
+    undo = ExitStack()
+    for block in model.blocks:
+        undo.enter_context(block.attn.register_forward_pre_hook(_rename_cache, with_kwargs=True))
+    return undo
+
+
+def _rename_cache(module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    if "cache" in kwargs:
+        kwargs["past_key_values"] = kwargs.pop("cache")
 
 
 def load_original(

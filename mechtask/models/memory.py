@@ -30,7 +30,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    return min([psutil.virtual_memory().available, *_job_limits()])
+    return max(min([psutil.virtual_memory().available, *_job_limits()]), 0)
 
 
 def require_room(

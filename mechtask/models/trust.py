@@ -42,10 +42,12 @@ def require_knockouts(model: Model) -> None:
     When every token may attend only to itself, the last token's logits cannot depend on the
     tokens before it. They do if a hook fires too late, or if a layer mixes tokens in another way.
     """
-    if model in _PASSED:
+    if model in _PASSED and not model.training:
         return
     with torch.no_grad(), _without_hooks(model):
         unhooked = _context_effect(model, [])
+        if model.training and _context_effect(model, []) != unhooked:
+            raise MechtaskError("The model's dropout is on. Call model.eval() first.")
         for point, hook in {
             "hook_pattern": _self_pattern,
             "hook_attn_scores": _self_scores,

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -8,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from mechtask.errors import MechtaskError
 from mechtask.models.lens import HookedTransformer
 from mechtask.models.load import load_model
+from tests.models.helpers import edit_config
 from tests.tiny import save_tiny, tiny_folder, tiny_tokenizer
 
 
@@ -43,11 +42,6 @@ def edit_weights(folder, edit):
     edit(weights)
     save_file(weights, folder / "edited")
     (folder / "edited").replace(folder / "model.safetensors")
-
-
-def edit_config(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

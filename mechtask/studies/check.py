@@ -1,0 +1,127 @@
+"""Whether a model can be trusted here: what `mechtask check` reports."""
+
+import gc
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import knockout
+from mechtask.models.bridge import load_original
+from mechtask.models.lens import Model
+from mechtask.models.load import Plan, plan_loading
+from mechtask.models.memory import free_bytes, gigabytes, weight_bytes
+from mechtask.models.reference import reference_logprobs
+from mechtask.models.tokenizer import prompt_tokenizer
+from mechtask.prompts.prompt import Prompt
+from mechtask.prompts.selectors import DEMOS
+from mechtask.run.evaluate import evaluate
+from mechtask.run.prompting import build_prompts
+from mechtask.tasks.task import Task
+
+_TASK = Task(
+    name="check",
+    instruction="Is the review Positive or Negative?",
+    fields=("text",),
+    input_cues=("Review",),
+    output_cue="Answer",
+    labels=("Positive", "Negative"),
+    stopwords=frozenset({"a", "the"}),
+)
+_ROWS: dict[str, Any] = {
+    "demos": [
+        {"text": "A warm and clever film.", "label": "Positive"},
+        {"text": "The plot goes nowhere.", "label": "Negative"},
+    ],
+    "queries": [
+        {"text": "Dull.", "label": "Negative"},
+        {"text": "I would gladly see it again tomorrow.", "label": "Positive"},
+    ],
+}
+_CUT = knockout(DEMOS)
+_TEXT = "Review: 5 cats, 10 naïve owls 😀 (really).\nAnswer: Positive\n\nReview:"
+
+Scores = Float[np.ndarray, "query label"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def check_model(name: str, **load_options: Any) -> list[Check]:
+    """Takes `load_model`'s arguments. The list ends at a failure that rules out what follows."""
+    plan = plan_loading(name, **load_options)
+    checks = [_memory(plan)]
+    if not checks[0].passed:
+        return checks
+    try:
+        model = plan.load()
+        checks.append(_round_trip(model))
+        prompts = build_prompts(model, _TASK, **_ROWS)
+        normal, cut = (_scores(model, condition) for condition in (None, _CUT))
+    except MechtaskError as error:
+        return [*checks, Check("runs", False, str(error))]
+    del model  # so that a model which fits only once can be checked
+    gc.collect()
+    return [*checks, *_against_transformers(plan, prompts, normal, cut)]
+
+
+def _memory(plan: Plan) -> Check:
+    try:
+        plan.require_room()
+    except MechtaskError as error:
+        return Check("memory", False, str(error))
+    needed = weight_bytes(plan.skeleton, plan.dtype, plan.quantization)
+    free = sum(map(free_bytes, set(plan.devices)))
+    return Check("memory", True, f"The weights take {gigabytes(needed)} of {gigabytes(free)} free.")
+
+
+def _round_trip(model: Model) -> Check:
+    backend = prompt_tokenizer(model).backend_tokenizer
+    decoded = backend.decode(backend.encode(_TEXT).ids)
+    if decoded.removeprefix(" ") != _TEXT:
+        return Check("tokenizer", False, f"{_TEXT!r} comes back as {decoded!r}.")
+    return Check("tokenizer", True, "Digits, accents, emoji and line breaks come back unchanged.")
+
+
+def _scores(model: Model, condition: Any) -> Scores:
+    results = evaluate(model, _TASK, {"checked": condition}, progress=False, **_ROWS)
+    return results.logprobs.to_numpy()
+
+
+def _against_transformers(
+    plan: Plan, prompts: list[Prompt], normal: Scores, cut: Scores
+) -> list[Check]:
+    original = load_original(plan.checkpoint, plan.dtype, plan.quantize, plan.devices)
+    hidden = [_CUT.knockouts[0].hidden_keys.select(prompt)[:-1] for prompt in prompts]
+    masked = [reference_logprobs(original, *each) for each in zip(prompts, hidden, strict=True)]
+    normal_gap = np.abs(normal - [reference_logprobs(original, p) for p in prompts]).max()
+    cut_gap, effect = np.abs(cut - masked).max(), np.abs(cut - normal).max()
+    allowed = _rounding(plan)
+    return [
+        Check(
+            "agreement",
+            bool(normal_gap <= allowed),
+            f"Scores differ from transformers' by up to {normal_gap:.1g} nats "
+            f"({allowed:g} allowed).",
+        ),
+        Check(
+            "knockout",
+            bool(cut_gap <= allowed and effect > 2 * cut_gap),
+            f"Hiding the demonstrations moves scores by up to {effect:.2f} nats, and matches a "
+            f"mask in transformers to {cut_gap:.1g}.",
+        ),
+    ]
+
+
+def _rounding(plan: Plan) -> float:
+    """How many nats two right computations may differ by."""
+    if plan.quantization == "8bit":
+        return 1.0
+    return {torch.bfloat16: 0.5, torch.float16: 0.1}.get(plan.dtype, 1e-3)
