@@ -1,9 +1,15 @@
 """What a run writes down about itself, so that its results can be read without a model."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PROBE_PREFIX = "probe:"
+"""Begins the names of conditions that only a finding shows."""
 
 PLAN_COLUMNS = (
     "condition",
@@ -89,7 +95,7 @@ class Finding:
     """
 
     name: str
-    """A later finding of the same name, model and task replaces this one in a store."""
+    """A later finding of this name, on the very same model and task, replaces it in a store."""
     title: str
     caption: str
     model: str
@@ -104,3 +110,12 @@ class Finding:
     """The column that tells lines, bars or a heatmap's rows apart."""
     panel: str | None = None
     """The column that splits the figure into panels."""
+    model_key: str = ""
+    task_key: str = ""
+    draws_key: str = ""
+    """With the two above, as in the `Run` that it comes from. Empty if there is none."""
+
+    def plot(self) -> "Figure":
+        from mechtask.results.plots import plot_finding
+
+        return plot_finding(self)

@@ -50,11 +50,11 @@ class Results:
     def concat(cls, results: Iterable["Results"]) -> "Results":
         """Several results as one, oldest first, by the same rules as `load_results`."""
         results = list(results)
-        return cls(
-            distinguish([part for each in results for part in each._parts]),
-            [table for each in results for table in each.tables],
+        parts, findings = distinguish(
+            [part for each in results for part in each._parts],
             [finding for each in results for finding in each.findings],
         )
+        return cls(parts, [table for each in results for table in each.tables], findings)
 
     @cached_property
     def frame(self) -> pd.DataFrame:

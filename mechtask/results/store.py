@@ -71,7 +71,8 @@ class Store:
 
     def add_finding(self, finding: Finding) -> None:
         record = {f.name: getattr(finding, f.name) for f in fields(finding) if f.name != "frame"}
-        identity = [finding.name, finding.model, finding.task]
+        keys = [finding.model_key, finding.task_key, finding.draws_key]
+        identity = [finding.name, finding.model, finding.task, *keys]
         self._put("findings", identity, record, to_arrow(finding.frame))
 
     def _put(self, kind: str, identity: object, record: dict[str, Any], table: pa.Table) -> None:
@@ -91,11 +92,11 @@ def load_results(*folders: str | os.PathLike[str]) -> Results:
     for path in paths:
         if not (file_names(path / "runs") or file_names(path / "findings")):
             raise MechtaskError(f"There are no results in {path}. Name the folder of a run.")
-    results = Results(
-        distinguish(_parts(paths)),
-        [Table(**record) for record, _ in _records(paths, "tables")],
+    parts, findings = distinguish(
+        _parts(paths),
         [Finding(**record, frame=to_pandas(rows)) for record, rows in _records(paths, "findings")],
     )
+    results = Results(parts, [Table(**record) for record, _ in _records(paths, "tables")], findings)
     if not results.complete:
         warnings.warn(
             f"These results are incomplete: {results.missing['missing'].sum()} planned rows have "

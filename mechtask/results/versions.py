@@ -6,7 +6,7 @@ from itertools import chain, count
 
 import pandas as pd
 
-from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Run
+from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Finding, Run
 
 CELL = ["seed", "example"]
 Claims = dict[Hashable, str]
@@ -38,14 +38,16 @@ class Part:
         return Part(run, plan, rows)
 
 
-def distinguish(parts: Sequence[Part]) -> list[Part]:
-    """Rename runs, given oldest first, so that one model and task name has one meaning.
+def distinguish(
+    parts: Sequence[Part], findings: Sequence[Finding] = ()
+) -> tuple[list[Part], list[Finding]]:
+    """Rename runs and findings, given oldest first, so that a model or task name has one meaning.
 
     A run that disagrees with a later one on any condition is set apart whole: a changed baseline
     must not be paired with the conditions that were run beside the old one.
     """
-    models = _Names({part.run.model for part in parts})
-    tasks = _Names({part.run.task for part in parts})
+    named: list[Run | Finding] = [*(part.run for part in parts), *findings]
+    models, tasks = _Names({each.model for each in named}), _Names({each.task for each in named})
     families: dict[tuple[str, ...], list[Claims]] = {}
     renamed = []
     for part in reversed(parts):
@@ -54,7 +56,16 @@ def distinguish(parts: Sequence[Part]) -> list[Part]:
         family = families.setdefault((model, run.task, run.task_key, run.draws_key), [])
         task = tasks.of(run.task, (run.task_key, run.draws_key, _place(_claims(part), family)))
         renamed.append(replace(part, run=replace(run, model=model, task=task)))
-    return renamed[::-1]
+
+    def follow(finding: Finding) -> Finding:
+        """It goes with the latest runs on its weights, template and rows."""
+        if not finding.model_key:
+            return finding
+        model = models.of(finding.model, finding.model_key)
+        task = tasks.of(finding.task, (finding.task_key, finding.draws_key, 0))
+        return replace(finding, model=model, task=task)
+
+    return renamed[::-1], [follow(finding) for finding in reversed(findings)][::-1]
 
 
 def version_of(names: pd.Series) -> pd.Series:

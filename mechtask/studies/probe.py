@@ -1,0 +1,174 @@
+"""What probes share: conditions on top of a base, paired effects, and a stored finding.
+
+probe = Probe.of(model, task, base, **run)
+measured = probe.measure({None: None, **{(name, layer): knockout(...) for ...}})
+frame = measured.effects(["role", "layer"], probe.metric())
+return probe.report(measured, "layers", "Title", "Caption.", frame, "lines", x="layer", unit="...")
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechtask.engine.readout import Readout
+from mechtask.hashing import digest
+from mechtask.models.lens import Model
+from mechtask.results import figures
+from mechtask.results.records import PROBE_PREFIX, Finding
+from mechtask.results.results import Results
+from mechtask.results.statistics import crossed_mean
+from mechtask.results.store import Store
+from mechtask.run.condition import Condition, as_condition
+from mechtask.run.draws import DEFAULT_SHOTS, Draws
+from mechtask.run.evaluate import evaluate
+from mechtask.tasks.task import Task
+
+_SAMPLING = ("seeds", "examples", "shots", "balanced", "demos", "queries")
+_UNITS = {"margin": "gold margin (nats)", "logprob": "gold log-probability (nats)"}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The results of one `Probe.measure`, under the keys that were given to it."""
+
+    results: Results
+    names: dict[Any, str]
+
+    def rows(self, key: Hashable = None) -> pd.DataFrame:
+        """By seed, then example."""
+        return self._by_name[self.names[key]]
+
+    def grid(self, column: str, key: Hashable = None) -> Float[np.ndarray, "seed example *rest"]:
+        """A column of numbers, or of equally long lists."""
+        rows = self.rows(key)
+        values = np.array(rows[column].tolist(), dtype=float)
+        return values.reshape(rows["seed"].nunique(), -1, *values.shape[1:])
+
+    def effects(self, axes: Sequence[str], metric: str, baseline: Hashable = None) -> pd.DataFrame:
+        """A row per key but the baseline's. Keys are tuples, with a value for each of `axes`.
+
+        `estimate` is the paired change in `metric`. `accuracy` and its change stand beside it.
+        """
+        figures.check_metric(self.results.frame, metric)
+        before = self.rows(baseline)
+        return pd.DataFrame(
+            dict(zip(axes, key, strict=True))
+            | figures.interval(figures.difference_of(rows, before, metric))
+            | figures.interval(figures.mean_of(rows, "accuracy"), "accuracy")
+            | figures.interval(figures.difference_of(rows, before, "accuracy"), "accuracy_change")
+            for key, rows in ((key, self.rows(key)) for key in self.names if key != baseline)
+        )
+
+    @cached_property
+    def _by_name(self) -> dict[Any, pd.DataFrame]:
+        return dict(iter(self.results.frame.groupby("condition", sort=False)))
+
+
+@dataclass(frozen=True)
+class Probe:
+    model: Model
+    task: Task
+    base: Condition
+    """What every condition starts from. Its `shots` is always a number."""
+    draws: Draws
+    run: Mapping[str, Any]
+    """Keywords for `evaluate`."""
+
+    @classmethod
+    def of(cls, model: Model, task: Task, base: Any = None, **run: Any) -> "Probe":
+        draws = Draws.of(task, **{name: run[name] for name in _SAMPLING if name in run})
+        base = as_condition(base)
+        shots = draws.shots if base.shots is None else base.shots
+        return cls(model, task, replace(base, shots=shots), draws, run)
+
+    def metric(self, chosen: str | None = None) -> str:
+        """Open answers have no rivals, and so no margin."""
+        return chosen or ("margin" if self.task.labels else "logprob")
+
+    def measure(self, cells: Mapping[Any, Any], readout: Readout | None = None) -> Measured:
+        """A value is added to the base's intervention, unless it is a whole `Condition`."""
+        metrics = {n: getattr(m, "key", None) for n, m in (self.run.get("metrics") or {}).items()}
+        reading = str(readout.identity) if readout else repr(sorted(metrics.items()))
+        alike: dict[str, list[Condition]] = defaultdict(list)
+        names, conditions = {}, {}
+        for key, value in cells.items():
+            condition = self._condition(value)
+            # A name stands for a value, or the store would take a reused one for a changed one.
+            value_name = digest(repr(condition), reading)[:12]
+            if condition not in alike[value_name]:  # two lambdas print alike
+                alike[value_name].append(condition)
+            names[key] = f"{PROBE_PREFIX}{value_name}.{alike[value_name].index(condition)}"
+            conditions[names[key]] = condition
+        results = evaluate(self.model, self.task, conditions, readout=readout, **self.run)
+        return Measured(results, names)
+
+    def report(
+        self,
+        measured: Measured,
+        name: str,
+        title: str,
+        caption: str,
+        frame: pd.DataFrame,
+        kind: Any,
+        *,
+        settings: object = None,
+        **drawing: Any,
+    ) -> Finding:
+        """Makes the finding, and stores it if the run has `out`. `drawing` is `Finding`'s rest.
+
+        The name gets a hash of the conditions, the draws, the texts and any further `settings`.
+        """
+        run, rows = measured.results.runs[-1], measured.rows(next(iter(measured.names)))
+        seeds, examples = (rows[axis].unique().tolist() for axis in ("seed", "example"))
+        described = [*measured.names.values(), seeds, examples, title, drawing, settings]
+        plain = self.base == Condition(shots=DEFAULT_SHOTS)
+        finding = Finding(
+            name=f"{name} {digest(repr(described))[:8]}",
+            title=title,
+            caption=(
+                f"{caption} {counted(len(seeds), 'seed')}, {counted(len(examples), 'example')}"
+                f"{'' if plain else f', on top of {self.base!r}'}."
+            ),
+            model=run.model,
+            task=run.task,
+            frame=frame,
+            kind=kind,
+            model_key=run.model_key,
+            task_key=run.task_key,
+            draws_key=run.draws_key,
+            **drawing,
+        )
+        if self.run.get("out") is not None:
+            Store(self.run["out"]).add_finding(finding)
+        return finding
+
+    def _condition(self, value: Any) -> Condition:
+        if isinstance(value, Condition):
+            return value if value.shots is not None else replace(value, shots=self.base.shots)
+        return replace(self.base, intervention=self.base.intervention + value)
+
+
+def means(
+    values: Float[np.ndarray, "seed example *rest"],
+    axes: Mapping[str, Sequence[Any]],
+    bounds: tuple[float, float] | None = None,
+) -> pd.DataFrame:
+    """A row per combination of `axes`, which label the rest of `values`, flattened or not."""
+    mean = crossed_mean(values.reshape(*values.shape[:2], -1), bounds)
+    frame = pd.DataFrame(list(product(*axes.values())), columns=list(axes))
+    return frame.assign(estimate=mean.estimate, low=mean.low, high=mean.high)
+
+
+def change_in(metric: str) -> str:
+    return f"change in {_UNITS.get(metric, metric)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

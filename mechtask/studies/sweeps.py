@@ -1,0 +1,77 @@
+"""What probes sweep over: roles by name, and spans of layers."""
+
+from collections.abc import Mapping, Sequence
+
+from mechtask.errors import MechtaskError
+from mechtask.hooks.part import Indices, as_indices, existing
+from mechtask.prompts import selectors as s
+from mechtask.prompts.selectors import Selector, as_selector
+
+Roles = str | Selector | Sequence[str | Selector] | Mapping[str, str | Selector]
+"""Selectors or names such as `label` and `input_break+output_break`; a mapping names them anew."""
+
+_ROLES = {
+    "template": s.TEMPLATE,
+    "stopword": s.STOPWORD,
+    "content": s.CONTENT,
+    "label": s.LABEL,
+    "indicator": s.INDICATOR,
+    "input_cue": s.INPUT_CUE,
+    "output_cue": s.OUTPUT_CUE,
+    "input_break": s.INPUT_BREAK,
+    "output_break": s.OUTPUT_BREAK,
+    "demos": s.DEMOS,
+    "instruction": s.INSTRUCTION,
+    "query": s.QUERY,
+    "markup": s.MARKUP,
+    "first": s.FIRST,
+    "last": s.LAST,
+}
+
+
+def named_roles(roles: Roles) -> dict[str, Selector]:
+    if isinstance(roles, Mapping):
+        named = {str(name): role_selector(role) for name, role in roles.items()}
+    else:
+        listed = list(dict.fromkeys([roles] if isinstance(roles, str | Selector) else roles))
+        named = {str(role): role_selector(role) for role in listed}
+        if len(named) < len(listed):
+            raise MechtaskError('Two roles print alike. Name them, as in {"mine": selector}.')
+    if not named:
+        raise MechtaskError("Name at least one role.")
+    return named
+
+
+def role_selector(role: str | Selector) -> Selector:
+    if not isinstance(role, str):
+        return as_selector(role)
+    first, joined, rest = role.partition("+")
+    selector = _ROLES.get(first.strip().lower())
+    if selector is None:
+        raise MechtaskError(
+            f"There is no role {first!r}. Join any of these with +: {', '.join(_ROLES)}."
+        )
+    return selector | role_selector(rest) if joined else selector
+
+
+def layer_spans(
+    count: int, sweeps: str | Sequence[str], layers: Indices, window: int
+) -> dict[tuple[str, int], range]:
+    """By the sweep's heading and the layer. Neighbours begin alike, so they share their work."""
+    if window < 1:
+        raise MechtaskError(f"A window is at least 1 layer wide, not {window}.")
+    before, after = (window - 1) // 2, window // 2
+    known = {
+        "from": ("from this layer on", 0, count),
+        "up_to": ("up to this layer", count, 0),
+        "window": (f"{window} layers around this one", before, after),
+        "single": ("this layer alone", 0, 0),
+    }
+    sweeps = [sweeps] if isinstance(sweeps, str) else list(sweeps)
+    if not sweeps or not set(sweeps) <= known.keys():
+        raise MechtaskError(f"sweeps= takes any of {', '.join(known)}; not {sweeps}.")
+    return {
+        (heading, layer): range(max(layer - back, 0), min(layer + ahead + 1, count))
+        for heading, back, ahead in map(known.__getitem__, sweeps)
+        for layer in existing(as_indices(layers, "layers"), count, "layer")
+    }
