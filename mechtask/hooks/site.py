@@ -63,6 +63,11 @@ class Site:
     def along_rows(self, values: Shaped[np.ndarray, "batch row"]) -> Shaped[Tensor, "batch ..."]:
         if is_attention(self.name):
             return self._tensor(values[:, None, :, None])
+        if self.activation.ndim < 3 or self.activation.shape[1] != values.shape[1]:
+            raise MechtaskError(
+                f"{self.name} has shape {list(self.activation.shape)}, not [batch, position, ...], "
+                "so selectors do not line up with it. Use a neighbouring hook point."
+            )
         return self._tensor(values.reshape(values.shape + (1,) * (self.activation.ndim - 2)))
 
     @property

@@ -67,7 +67,12 @@ class _Where(Selector):
         for i in np.flatnonzero(scope[:-1]).tolist():
             part = int(prompt.parts[i])
             token = Token(pieces[i], int(prompt.ids[i]), roles[i], part if part >= 0 else None, i)
-            picked[i] = self.predicate(token)
+            try:
+                picked[i] = bool(self.predicate(token))
+            except Exception as error:
+                raise MechtaskError(
+                    f"{self} raised {type(error).__name__}: {error}, on token {i} of {prompt.name}."
+                ) from error
         return picked
 
     def __repr__(self) -> str:
@@ -87,14 +92,24 @@ def words(word_list: str | Iterable[str]) -> Selector:
 
 def pattern(regex: str | re.Pattern[str]) -> Selector:
     """The demonstrations' tokens that overlap a match of `regex` in the prompt's text."""
-    compiled = re.compile(regex)
-    return _Pattern(compiled, f"pattern({compiled.pattern!r})")
+    try:
+        return _Pattern(re.compile(regex), f"pattern({regex!r})")
+    except re.error as error:
+        raise MechtaskError(
+            f"{regex!r} is no regular expression: {error}. For plain text, use mt.words."
+        ) from None
 
 
 def positions(indices: int | Iterable[int]) -> Selector:
     """Tokens by their place anywhere in the prompt; -1 is its last token."""
-    listed = indices if isinstance(indices, Iterable) else [indices]
-    return _Positions(tuple(map(operator.index, listed)))
+    listed = list(indices) if isinstance(indices, Iterable) else [indices]
+    # A list of flags would be read as positions 0 and 1.
+    if np.asarray(listed).dtype == bool:
+        raise MechtaskError("mt.positions takes positions, not flags. Pass np.flatnonzero(mask).")
+    try:
+        return _Positions(tuple(map(operator.index, listed)))
+    except TypeError:
+        raise MechtaskError(f"mt.positions takes whole numbers, not {indices!r}.") from None
 
 
 def where(predicate: Callable[[Token], bool]) -> Selector:
