@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-import numpy as np
 import torch
 
-from mechtask.engine.labels import LabelReadout
 from mechtask.engine.prefixes import Prefixes
 from mechtask.engine.readout import Batch, Readout, Scores
 from mechtask.errors import MechtaskError
@@ -37,11 +35,12 @@ class Runner:
 
     def path(self, intervention: Intervention, readout: Readout, sample: Sequence[Layout]) -> Path:
         """The one place where a condition's path is picked. `sample` is its first prompts."""
-        if self._backends.hooks is None or intervention.sharing is Sharing.NEVER:
+        hooks = self._backends.hooks
+        if hooks is None or intervention.sharing is Sharing.NEVER:
             return "whole"
         if self._may_fuse and intervention.only_knockouts and not readout.needs_hooks:
             return "fused"
-        if intervention.sharing is Sharing.ALWAYS or self._agrees(intervention, sample):
+        if intervention.sharing is Sharing.ALWAYS or self._agrees(hooks, intervention, sample):
             return "hooks"
         return "whole"
 
@@ -66,17 +65,27 @@ class Runner:
         whole = self._backends.whole
         return self._batches(whole, State(), layouts, interventions, readout, advance)
 
-    def _agrees(self, intervention: Intervention, sample: Sequence[Layout]) -> bool:
+    @torch.no_grad()
+    def _agrees(self, hooks: Backend, intervention: Intervention, sample: Sequence[Layout]) -> bool:
         """Whether a prefix and padding leave its scores as they are on whole prompts."""
         by_length = sorted(sample, key=lambda layout: len(layout.prompt))
-        # The shortest is padded most, and only the first one's masks reach the prefix.
-        tried = list(dict.fromkeys([by_length[-1], by_length[len(sample) // 2], by_length[0]]))
-        paths: list[Path] = ["whole", "hooks"]
-        whole, shared = (
-            np.array([row["logprobs"] for row in self.run(p, tried, [intervention], _LABELS)[0]])
-            for p in paths
-        )
-        return bool(np.abs(whole - shared).max() <= _AGREEMENT)
+        pair = [by_length[-1], by_length[0]]  # the second is padded, and has not made the prefix
+        try:
+            state = self._prefixes.shared_by(hooks, pair, [intervention])
+            if state is None:
+                return False
+            ((_, logits),) = hooks.score(state, pair, [intervention])
+        except MechtaskError:
+            return False  # On whole prompts it either works, or fails on an example that is named.
+        stems = [(layout, stem) for layout in pair for stem in layout.prompt.stems]
+        for layout, stem in {(pair[0], ()), (pair[1], ()), (pair[1], pair[1].prompt.branches[-1])}:
+            ids = [*layout.prompt.ids.tolist(), *stem]
+            _, whole = self._backends.whole.extend(State(), [layout], [ids], intervention)
+            both = torch.stack([whole[0], logits[stems.index((layout, stem))]]).float()
+            scored = [token for answer in layout.prompt.answers for token in answer]
+            if not both.log_softmax(-1)[:, scored].diff(dim=0).abs().max() <= _AGREEMENT:
+                return False
+        return True
 
     def _batches(
         self,
@@ -109,9 +118,6 @@ class Runner:
             waiting = waiting[len(taken) :]
             advance(len(taken) * len(interventions))
         return rows
-
-
-_LABELS = LabelReadout()
 
 
 def _cost(layout: Layout, cached: int) -> int:

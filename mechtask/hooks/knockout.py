@@ -108,8 +108,10 @@ def knockout_hooks(
         existing(knockout.heads, model.heads, "head")
 
     @lru_cache(maxsize=2)  # like layers share their masks
-    def masks(active: tuple[Knockout, ...], window: Window, device: torch.device) -> _Masks:
-        return _Masks(active, window, model.heads, device)
+    def masks(
+        active: tuple[Knockout, ...], window: Window, device: torch.device, dtype: torch.dtype
+    ) -> _Masks:
+        return _Masks(active, window, model.heads, device, dtype)
 
     def apply(
         step: Callable[[_Masks, Attention], Attention],
@@ -118,7 +120,7 @@ def knockout_hooks(
         hook: object,
     ) -> Attention:
         window = locate(attention.shape[2], attention.shape[3])
-        return step(masks(active, window, attention.device), attention)
+        return step(masks(active, window, attention.device, attention.dtype), attention)
 
     hooks: list[Hook] = []
     for layer in range(model.layers):
@@ -133,7 +135,12 @@ def knockout_hooks(
 
 class _Masks:
     def __init__(
-        self, active: Sequence[Knockout], window: Window, heads: int, device: torch.device
+        self,
+        active: Sequence[Knockout],
+        window: Window,
+        heads: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         def hidden(renormalize: bool) -> Bool[Tensor, "batch #head row key"] | None:
             chosen = [knockout for knockout in active if knockout.renormalize == renormalize]
@@ -141,14 +148,19 @@ class _Masks:
             return None if pairs is None else torch.from_numpy(pairs).to(device)
 
         self._window = window
-        self._masked, self._zeroed = hidden(True), hidden(False)
+        masked, zeroed = hidden(True), hidden(False)
+        # Adding and multiplying are several times faster than `masked_fill` on a CPU.
+        self._bias = None if masked is None else torch.where(masked, -torch.inf, 0).to(dtype)
+        self._unmasked, self._unzeroed = (
+            m if m is None else (~m).to(dtype) for m in (masked, zeroed)
+        )
         self._hides_own_key = any(
             (window.rows(k.queries) & window.rows(k.hidden_keys)).any() for k in active
         )
 
     def on_scores(self, scores: Attention) -> Attention:
-        assert self._masked is not None
-        scores = scores.masked_fill(self._masked, -torch.inf)
+        assert self._bias is not None
+        scores = scores + self._bias
         if self._hides_own_key:
             # A sliding window can take the rest, and only the scores show that mask.
             blind = (scores.amax(-1) <= torch.finfo(scores.dtype).min / 2).any(1).cpu().numpy()
@@ -159,12 +171,12 @@ class _Masks:
         return scores
 
     def on_pattern(self, pattern: Attention) -> Attention:
-        if self._masked is not None:
+        if self._unmasked is not None:
             # Each row keeps its sum, which is 1 unless an earlier hook chose otherwise.
-            kept = pattern.masked_fill(self._masked, 0)
+            kept = pattern * self._unmasked
             before, after = pattern.sum(-1, keepdim=True), kept.sum(-1, keepdim=True)
             pattern = kept * (before / torch.where(before == 0, 1, after))
-        return pattern if self._zeroed is None else pattern.masked_fill(self._zeroed, 0)
+        return pattern if self._unzeroed is None else pattern * self._unzeroed
 
 
 def _nothing_to_see(position: int, layout: Layout) -> MechtaskError:

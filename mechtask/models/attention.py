@@ -7,10 +7,13 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mechtask.models.kernels import grouped_linear, suits_onednn
 from mechtask.models.packing import Sight
 
 Queries = Float[Tensor, "row head d_head"]
 KeysAndValues = Float[Tensor, "slot 2*kv_head d_head"]
+
+_MOST_SCORES = 1 << 25  # past this, writing the scores out costs more than a slower product
 
 
 class TreeAttention:
@@ -20,20 +23,26 @@ class TreeAttention:
     """
 
     def __init__(self, sight: Sight, heads: int, kv_heads: int, like: Tensor) -> None:
+        (groups, rows), share = sight.rows.shape, heads // kv_heads
+        scores = groups * heads * rows * sight.keys.shape[1]
+        self._by_products = sight.zeroed is not None or (
+            suits_onednn(like, like) and scores <= _MOST_SCORES
+        )
+        order = "(s r) g kv" if self._by_products else "g kv (s r)"
+
         def tensor(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(like.device)
 
         def folded(mask: Bool[np.ndarray, "group #head row key"]) -> Tensor:
-            each = tensor(mask).expand(-1, heads // kv_heads if mask.shape[1] == 1 else -1, -1, -1)
-            return rearrange(each, "g (kv share) r k -> g kv (share r) k", share=heads // kv_heads)
+            each = tensor(mask).expand(-1, share if mask.shape[1] == 1 else -1, -1, -1)
+            return rearrange(each, f"g (kv s) r k -> {order} k", s=share)
 
-        (groups, rows), head = sight.rows.shape, np.arange(heads)
-        self._query_shape = groups, kv_heads, heads // kv_heads * rows
-        self._queries = tensor((sight.rows[:, None] * heads + head[:, None]).ravel())
+        by_head = sight.rows[:, None] * heads + np.arange(heads)[:, None]
+        self._queries = tensor(rearrange(by_head, f"g (kv s) r -> {order}", s=share).copy())
         kv_head = np.arange(2 * kv_heads).reshape(2, 1, kv_heads, 1)
         self._keys_and_values = tensor(sight.keys[:, None] * 2 * kv_heads + kv_head)
-        places = np.arange(groups * heads * rows).reshape(groups, heads, rows)
-        self._results = tensor(places.transpose(0, 2, 1)[sight.real].ravel())
+        places = np.arange(by_head.size).reshape(self._queries.shape)
+        self._results = tensor(rearrange(places, f"{order} -> g r (kv s)", s=share)[sight.real])
         visible = folded(sight.visible)
         self._bias = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
         self._zeroed = None if sight.zeroed is None else folded(sight.zeroed)
@@ -41,12 +50,15 @@ class TreeAttention:
     def __call__(
         self, queries: Queries, store: KeysAndValues, scale: float
     ) -> Float[Tensor, "row head*d_head"]:
-        rows, _, d_head = queries.shape
-        q = queries.reshape(-1, d_head).index_select(0, self._queries).view(*self._query_shape, -1)
+        d_head = queries.shape[-1]
+        q = F.embedding(self._queries, queries.reshape(-1, d_head))
         k, v = F.embedding(self._keys_and_values, store.view(-1, d_head))
-        if self._zeroed is None:
-            mixed = F.scaled_dot_product_attention(q, k, v, self._bias, scale=scale)
+        if self._by_products:
+            scores = grouped_linear(q.flatten(1, 2), k.flatten(0, 1)).view(*q.shape[:3], -1)
+            pattern = torch.add(self._bias, scores, alpha=scale, out=scores).softmax(-1)
+            if self._zeroed is not None:
+                pattern.masked_fill_(self._zeroed, 0)
+            mixed = grouped_linear(pattern.flatten(1, 2), v.flatten(0, 1).mT)
         else:
-            pattern = (q @ k.mT * scale + self._bias).softmax(-1)
-            mixed = pattern.masked_fill_(self._zeroed, 0) @ v
-        return mixed.reshape(-1, d_head).index_select(0, self._results).view(rows, -1)
+            mixed = F.scaled_dot_product_attention(q, k, v, self._bias, scale=scale)
+        return F.embedding(self._results, mixed.reshape(-1, d_head)).flatten(1)

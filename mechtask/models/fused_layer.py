@@ -62,7 +62,13 @@ def is_stock_llama(model: Any) -> bool:
 
 
 def normalize(norm: Any, x: Residual) -> Residual:
-    return F.rms_norm(x, x.shape[-1:], getattr(norm, "w", None), norm.eps)
+    weight = getattr(norm, "w", None)
+    if not x.is_cpu or x.dtype.itemsize < 4:
+        return F.rms_norm(x, x.shape[-1:], weight, norm.eps)
+    # On the CPU, `rms_norm` would write out every square.
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    scaled = x * length.square_().div_(x.shape[-1]).add_(norm.eps).rsqrt_()
+    return scaled if weight is None else scaled.mul_(weight)
 
 
 class FusedLayer:
@@ -91,8 +97,13 @@ class FusedLayer:
             weight = torch.cat([rearrange(w, "head model d -> (head d) model") for w in self._qkv])
         qkv = linear(normalize(self._block.ln1, residual), weight, self._qkv_bias)
         qkv = qkv.view(len(residual), self.heads + 2 * self.kv_heads, -1)
-        self._rotate(qkv[:, : -self.kv_heads], positions, end)
-        return qkv[:, : self.heads], qkv[:, self.heads :]
+        queries, keys, _ = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
+        attn = self._block.attn
+        if end > len(attn.rotary_cos):
+            attn.apply_rotary(keys[None, :1], end - 1)  # lengthens its tables
+        cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
+        keys.copy_(_rotated(keys, cos, sin))
+        return _rotated(queries, cos, sin), qkv[:, self.heads :]
 
     def finish(self, residual: Residual, mixed: Float[Tensor, "token head*d_head"]) -> Residual:
         block, mlp = self._block, self._block.mlp
@@ -103,17 +114,16 @@ class FusedLayer:
             gated += self._b_in
         return linear(gated, mlp.W_out.T, self._b_out).add_(residual)
 
-    def _rotate(
-        self, x: Float[Tensor, "token head d_head"], positions: Int[Tensor, " token"], end: int
-    ) -> None:
-        attn, half = self._block.attn, x.shape[-1] // 2
-        if end > len(attn.rotary_cos):
-            attn.apply_rotary(x[None, :1], end - 1)  # lengthens its tables
-        cos, sin = attn.rotary_cos[positions, None, :half], attn.rotary_sin[positions, None, :half]
-        first, second = x[..., :half], x[..., half:]
-        turned = first * sin
-        first.mul_(cos).addcmul_(second, sin, value=-1)
-        torch.addcmul(turned, second, cos, out=second)
+
+def _rotated(
+    x: Float[Tensor, "token head d_head"],
+    cos: Float[Tensor, "token 1 d_head"],
+    sin: Float[Tensor, "token 1 d_head"],
+) -> Float[Tensor, "token head d_head"]:
+    half, rotated = x.shape[-1] // 2, x * cos
+    rotated[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
+    rotated[..., half:].addcmul_(x[..., :half], sin[..., half:])
+    return rotated
 
 
 def _as_one_matrix(weights: list[Float[Tensor, "head d_model d_head"]]) -> Weight | None:

@@ -27,15 +27,25 @@ def prefers_onednn() -> bool:
 
 
 def linear(x: Inputs, weight: Weight, bias: Tensor | None = None) -> Outputs:
-    if _suits_onednn(x, weight):
+    if suits_onednn(x, weight):
         return _onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 def linear_silu(x: Inputs, weight: Weight) -> Outputs:
-    if _suits_onednn(x, weight):
+    if suits_onednn(x, weight):
         return _onednn(x, weight, None, "swish")
     return F.silu(F.linear(x, weight), inplace=True)
+
+
+def grouped_linear(
+    x: Float[Tensor, "row group d_in"], weights: Float[Tensor, "group d_out d_in"]
+) -> Float[Tensor, "row group d_out"]:
+    """A product per group. As a 1x1 convolution, since that is how torch batches them in oneDNN."""
+    rows, groups, d_in = x.shape
+    image = x.view(1, 1, rows, -1).permute(0, 3, 1, 2)  # channels last, so nothing is copied
+    products = F.conv2d(image, weights.reshape(-1, d_in, 1, 1), groups=groups)
+    return products.permute(0, 2, 3, 1).reshape(rows, groups, -1)
 
 
 def fast_products() -> AbstractContextManager[Any]:
@@ -43,7 +53,7 @@ def fast_products() -> AbstractContextManager[Any]:
     return _FastProducts() if prefers_onednn() else nullcontext()
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return prefers_onednn() and x.is_cpu and x.dtype == weight.dtype == torch.float32
 
 
