@@ -1,0 +1,119 @@
+"""Dropping keys and values from a cache: by a selector, or by a rival rule at the same budget."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from einops import repeat
+from jaxtyping import Bool
+
+from mechtask.engine.labels import LabelReadout
+from mechtask.engine.readout import Batch, Scores
+from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import Intervention
+from mechtask.models.attention import KeysAndValues
+from mechtask.models.backend import Backend, State
+from mechtask.models.backends import backends_of, carries_users_code
+from mechtask.models.fused import FusedMemory
+from mechtask.models.lens import Model
+from mechtask.models.packing import ABSENT
+from mechtask.prompts.layout import Layout
+from mechtask.prompts.prompt import Prompt
+from mechtask.prompts.selectors import DEMOS, FIRST, MARKUP, Mask, Selector
+
+Rule = Literal["roles", "random", "recent", "key-norm"]
+RULES: tuple[Rule, ...] = ("roles", "random", "recent", "key-norm")
+
+_EVICTABLE = DEMOS - FIRST - MARKUP  # what `keep` may hide
+
+
+def chosen_by(rule: Rule, budget: Selector) -> Selector:
+    """What `rule` keeps. For key-norm it only counts, since each head has tokens of its own."""
+    if rule not in RULES:
+        raise MechtaskError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
+    return _AsMany(budget, rule) if rule in ("random", "recent") else budget
+
+
+@dataclass(frozen=True, repr=False)
+class _AsMany(Selector):
+    budget: Selector
+    rule: Rule
+
+    def pick(self, prompt: Prompt, scope: Mask) -> Mask:
+        pool = np.flatnonzero(_EVICTABLE.pick(prompt, scope))[::-1]
+        if self.rule == "random":
+            pool = np.random.RandomState(prompt.seed).permutation(pool)
+        count = self.budget.pick(prompt, scope)[pool].sum()
+        return np.isin(np.arange(len(scope)), pool[:count])
+
+    def __repr__(self) -> str:
+        return f"{self.rule}(as many as {self.budget})"
+
+
+def evicting_backend(model: Model) -> Backend:
+    """Only the fused step reads a cache with gaps."""
+    if fused := backends_of(model).fused:
+        return fused
+    if carries_users_code(model):
+        raise MechtaskError(
+            "This model carries hooks or replaced layers, which a compressed cache would skip. "
+            "Remove them, as with model.reset_hooks(including_permanent=True)."
+        )
+    raise MechtaskError(
+        "Compression needs an unquantised Llama model, such as HuggingFaceTB/SmolLM2-135M. On "
+        "other models, mt.evaluate with mt.keep gives the same scores, and saves no memory."
+    )
+
+
+def evicted(
+    full: State, layout: Layout, hidden: Bool[np.ndarray, " token"], by_key_norm: bool = False
+) -> State:
+    """A copy of the prefix without `hidden`, or without as many of each head's longest keys."""
+    (length,) = full.lengths
+    if not length:
+        return full
+    kept = np.flatnonzero(~hidden[:length])
+    history = np.full(length, ABSENT)
+    history[kept] = np.arange(len(kept))
+    # All later tokens see every slot, so a slot may hold another position in each head.
+    evictable = layout.mask(_EVICTABLE)[:length]
+    stores = [
+        _shortest_keys(store, evictable, len(kept)) if by_key_norm else store[kept]
+        for store in full.memory.stores
+    ]
+    return State(full.lengths, FusedMemory(stores, [history]))
+
+
+def _shortest_keys(
+    store: KeysAndValues, evictable: Bool[np.ndarray, " slot"], count: int
+) -> KeysAndValues:
+    keys, _ = store.chunk(2, dim=1)
+    # In layer 0 a token's repeats tie. At 16 bits they still do, whatever the device's rounding.
+    norms = torch.linalg.vector_norm(keys.float(), dim=-1).half()
+    norms[~evictable] = -1
+    slots = norms.argsort(dim=0, stable=True)[:count]
+    return store.take_along_dim(repeat(slots, "slot head -> slot (2 head) 1"), dim=0)
+
+
+@dataclass(frozen=True)
+class KeyNormReadout:
+    """Scores labels after key-norm eviction. A condition's knockout only sets the budget."""
+
+    identity: str = "labels after key-norm eviction"
+    needs_hooks: bool = False
+    seedless: bool = True
+
+    def read(
+        self, batch: Batch, interventions: Sequence[Intervention]
+    ) -> Iterator[tuple[int, list[Scores]]]:
+        first = batch.layouts[0]
+        if batch.state.lengths != (first.prompt.query_start,):
+            raise MechtaskError(
+                "Key-norm eviction needs a budget that is the same for all queries."
+            )
+        for index, intervention in enumerate(interventions):
+            state = evicted(batch.state, first, intervention.hidden_from_answer(first), True)
+            ((_, rows),) = LabelReadout().read(replace(batch, state=state), [Intervention()])
+            yield index, rows
