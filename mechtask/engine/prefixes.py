@@ -3,9 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
+from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import Intervention
 from mechtask.models.backend import Backend, State
 from mechtask.prompts.layout import Layout, shared_length
+
+
+def too_little_memory(layout: Layout) -> MechtaskError:
+    return MechtaskError(
+        f"The device has too little memory for {layout.prompt.name} alone. Use fewer shots, "
+        "--dtype bfloat16, --quantize or --n-devices."
+    )
 
 
 @dataclass(frozen=True)
@@ -47,9 +57,14 @@ class Prefixes:
 def _compute(backend: Backend, acting: Intervention, first: Layout, length: int) -> _Prefix:
     layout = Layout(first.prompt, {selector: first.mask(selector) for selector in acting.selectors})
     state, step = State(), max(backend.token_budget, 512)  # bounds the patterns of long prefixes
-    for start in range(0, length, step):
+    while (start := state.lengths[0]) < length:
         run = first.prompt.ids[start : min(start + step, length)]
-        state, _ = backend.extend(state, [layout], [run], acting)
+        try:
+            state, _ = backend.extend(state, [layout], [run], acting)
+        except torch.OutOfMemoryError as error:
+            if len(run) == 1:
+                raise too_little_memory(first) from error
+            step = len(run) // 2
     return _Prefix(backend, acting, layout, state)
 
 

@@ -33,8 +33,10 @@ class Encoder:
         return self._special_spellings.sub(lambda match: _escaped(match[0]), markup)
 
     def encode_chat(self, texts: Sequence[str]) -> list[Encoding]:
-        """Adds nothing, since a chat template writes its own BOS. Pass ids through `unescape`."""
-        return self._chat[0].encode_batch(texts, add_special_tokens=False)
+        """The tokenizer adds its BOS unless the template wrote it. Pass ids through `unescape`."""
+        bos = self.tokenizer.bos_token
+        written = bos and all(self.escape_markup(str(bos)) in text for text in texts)
+        return self._chat[0].encode_batch(texts, add_special_tokens=not written)
 
     def unescape(self, ids: list[int]) -> list[int]:
         special_ids = self._chat[1]

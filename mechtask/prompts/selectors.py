@@ -41,7 +41,7 @@ class Selector(ABC):
         selector = self
         for other in protected:
             if not self.names(other):
-                selector = selector - other
+                selector = selector - _Anywhere(other)
         return selector
 
     def __or__(self, other: "Selector") -> "Selector":
@@ -149,6 +149,19 @@ class _InQuery(Selector):
 
     def __repr__(self) -> str:
         return f"query({self.inner})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Anywhere(Selector):
+    """In the query as well as in the demonstrations."""
+
+    inner: Selector
+
+    def pick(self, prompt: Prompt, scope: Mask) -> Mask:
+        return self.inner.pick(prompt, np.ones_like(scope))
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
 
 @dataclass(frozen=True, repr=False)

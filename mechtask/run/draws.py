@@ -1,6 +1,7 @@
 """The rows that a run's prompts are made of: drawn from a task, or given."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,9 +50,7 @@ class Draws:
             numbered = dict(enumerate(queries[:examples]))
         if seeds is None:
             seeds = DEFAULT_SEEDS if demos is None else 1
-        listed = tuple(
-            dict.fromkeys(map(int, seeds)) if hasattr(seeds, "__iter__") else range(seeds)
-        )
+        listed = _seed_list(seeds)
         if not listed or not numbered or (examples or 0) < 0:
             raise MechtaskError("A run needs at least 1 seed and 1 example.")
         if shots is None:
@@ -77,6 +76,16 @@ class Draws:
     def named_queries(self, seed: int) -> dict[str, Row]:
         task = self.task.name
         return {f"{task} example {i} (seed {seed})": row for i, row in self.queries.items()}
+
+
+def _seed_list(seeds: int | Iterable[int]) -> tuple[int, ...]:
+    try:
+        listed = tuple(map(operator.index, seeds) if isinstance(seeds, Iterable) else range(seeds))
+    except TypeError:
+        raise MechtaskError(f"seeds= takes a count or whole numbers, not {seeds!r}.") from None
+    if not all(0 <= seed < 2**32 for seed in listed):
+        raise MechtaskError(f"Seeds go from 0 to {2**32 - 1:,}.")
+    return tuple(dict.fromkeys(listed))
 
 
 def given_rows(task: Task, source: Any) -> list[Row]:

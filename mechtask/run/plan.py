@@ -47,6 +47,8 @@ class Plan:
             str(name): _with_shots(as_condition(value), draws.shots)
             for name, value in conditions.items()
         }
+        if len(self.conditions) < len(conditions):
+            raise MechtaskError("Two conditions have the same name as text. Rename one.")
         names_by_variant = defaultdict(list)
         for name, condition in self.conditions.items():
             names_by_variant[condition.variant].append(name)

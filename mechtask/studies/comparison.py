@@ -59,11 +59,12 @@ class Setting:
         if self.drawn_cues and isinstance(cues, Cues) and cues.kind != "swap":
             cues = replace(cues, drawn=True)
         intervention = condition.intervention
-        if self.keep and condition.shots != 0:
+        shots = self.shots if condition.shots is None else condition.shots
+        if self.keep and shots != 0:
             intervention += keeping(self.keep)
         return replace(
             condition,
-            shots=self.shots if condition.shots is None else condition.shots,
+            shots=shots,
             cues=cues,
             instruction=self.instruction and condition.instruction,
             labels="shuffled" if self.shuffled_labels else condition.labels,
