@@ -21,7 +21,11 @@ _FUSED_BUDGET = {"cpu": 1024, "cuda": 8192}
 _HOOKED_BUDGET = {"cpu": 512, "cuda": 4096}
 _LIBRARIES = ("transformer_lens.", "transformers.", "torch.", "bitsandbytes.")
 # A bridge and the model inside it attach hooks of their own, from these modules.
-_PLUMBING = ("transformer_lens.model_bridge.", "transformers.utils.output_capturing")
+_PLUMBING = (
+    "transformer_lens.model_bridge.",
+    "transformers.utils.output_capturing",
+    "mechtask.models.bridge",
+)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def load_original(
         options["quantization_config"] = _quantization(quantize, dtype)
     checkpoint.tensor_files()  # downloads them, while progress still shows
     with quiet_libraries():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.name,
             dtype=dtype,
             attn_implementation="eager",
@@ -79,6 +79,7 @@ def load_original(
             output_loading_info=True,
             **options,
         )
+    model, report = loaded
     if absent := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
         raise checkpoint.mismatch(f"has no weights of the right shape for {min(absent)}")
     for module in model.modules():
@@ -119,7 +120,7 @@ def _refuse_unsupported(
             f"TransformerLens has no bridge for {checkpoint} ({architecture}). "
             "Use a Llama, Mistral, Qwen, Gemma, GPT-2 or Pythia model."
         ) from error
-    blocks = adapter.component_mapping.get("blocks")
+    blocks = (adapter.component_mapping or {}).get("blocks")
     attention = blocks.submodules.get("attn") if blocks is not None else None
     quantized = quantize or getattr(config, "quantization_config", None)
     if quantized and isinstance(attention, bridge_parts.JointQKVAttentionBridge):

@@ -28,7 +28,7 @@ def bridged_backend(model: TransformerBridge, token_budget: int) -> HookedBacken
     if getattr(model, "is_loaded_in_8bit", False):
         return None
     # longrope picks its frequencies by the length of the whole input.
-    rope = getattr(model.original_model.config.get_text_config(), "rope_parameters", None)
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
     if "longrope" in str(rope) or not _caching_agrees(model):
         return None
     return _BridgedBackend(model, BridgeForward(model), token_budget)
@@ -61,7 +61,8 @@ class BridgeForward:
     """A TransformerBridge's `CachedForward`."""
 
     def __init__(self, model: TransformerBridge) -> None:
-        self._model, self._decoder = model, model.original_model.base_model
+        original: Any = model.original_model
+        self._model, self._decoder = model, original.base_model
         takes_cache = "cache" in inspect.signature(self._decoder.forward).parameters
         self._cache_keyword = "cache" if takes_cache else "past_key_values"
 
@@ -99,7 +100,10 @@ class _Layer(DynamicLayer):
             self.lazy_initialization(*past)
             self.keys, self.values = past
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> KeysAndValues:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> KeysAndValues:
+        keys, values = key_states, value_states
         if self._past is not None:
             keys, values = (
                 torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2)

@@ -156,7 +156,7 @@ _REMEDIES = (
     ),
     (
         hub_errors.LocalEntryNotFoundError,
-        "{name} is not a folder, is not in the cache, and the Hugging Face hub is out of reach. "
+        "{name} is not a folder, is not in the cache, and could not be fetched from the hub. "
         "Check the name, your connection and HF_HUB_OFFLINE, or give a folder.",
     ),
 )

@@ -166,7 +166,7 @@ def _block_weights(read: Callable[[Shapes], torch.Tensor], config: Any) -> Weigh
     qkv = read({f"{name}.weight": (n, d_model) for name, n in rows.items()})
     q, k, v = rearrange(qkv, "(head d) model -> head model d", d=d_head).split(heads)
     out = read({"self_attn.o_proj.weight": (d_model, heads[0] * d_head)})
-    mlp = {f"mlp.{name}_proj.weight": (d_mlp, d_model) for name in ("gate", "up")}
+    mlp: Shapes = {f"mlp.{name}_proj.weight": (d_mlp, d_model) for name in ("gate", "up")}
     gate, up = read(mlp).chunk(2)
     weights = {
         "ln1.w": read({"input_layernorm.weight": (d_model,)}),

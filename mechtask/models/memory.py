@@ -4,6 +4,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from mechtask.errors import MechtaskError
@@ -13,14 +14,14 @@ QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def weight_bytes(skeleton: torch.nn.Module, dtype: torch.dtype, quantize: str | None) -> int:
-    """`skeleton` is a transformers model, which may be on the meta device."""
+def weight_bytes(skeleton: PreTrainedModel, dtype: torch.dtype, quantize: str | None) -> int:
+    """`skeleton` may be on the meta device."""
     total = sum(parameter.numel() for parameter in skeleton.parameters())
     if quantize is None:
         return total * dtype.itemsize
     matrices = sum(
         module.weight.numel()
-        for module in skeleton.base_model.modules()  # type: ignore[union-attr]
+        for module in skeleton.base_model.modules()
         if isinstance(module, torch.nn.Linear | Conv1D)
     )
     return round(matrices * QUANTIZED_BYTES[quantize] + (total - matrices) * dtype.itemsize)
@@ -35,7 +36,7 @@ def free_bytes(device: torch.device) -> int:
 
 def require_room(
     name: str,
-    skeleton: torch.nn.Module,
+    skeleton: PreTrainedModel,
     dtype: torch.dtype,
     quantize: str | None,
     devices: list[torch.device],

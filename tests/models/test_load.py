@@ -26,7 +26,7 @@ def hub_error(kind, status):
         (hub_error(hub_errors.GatedRepoError, 403), "gated.*hf auth login"),
         (hub_error(hub_errors.RepositoryNotFoundError, 404), "Check the spelling"),
         (hub_error(hub_errors.RevisionNotFoundError, 404), "no revision v2"),
-        (hub_errors.LocalEntryNotFoundError("no"), "out of reach"),
+        (hub_errors.LocalEntryNotFoundError("no"), "your connection"),
     ],
 )
 def test_the_hubs_refusals_come_with_a_remedy(monkeypatch, error, remedy):
