@@ -9,14 +9,14 @@ from mechtask.models.lens import Model
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Probe, change_in
-from mechtask.studies.sweeps import Roles, layer_spans, named_roles
+from mechtask.studies.sweeps import ROLES, Roles, layer_spans, named_roles
 from mechtask.tasks.task import Task
 
 
 def layer_effects(
     model: Model,
     task: Task,
-    roles: Roles = ("template", "stopword", "content"),
+    roles: Roles = ROLES,
     *,
     sweeps: str | Sequence[str] = ("from", "up_to"),
     layers: Indices = None,

@@ -17,9 +17,17 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from mechtask.engine.generation import AnswerReadout
+from mechtask.engine.gradients import GradientReadout, Objective, Reduction, Watching
 from mechtask.engine.readout import Readout
+from mechtask.errors import MechtaskError
 from mechtask.hashing import digest
+from mechtask.hooks.intervention import Intervention
 from mechtask.models.lens import Model
+from mechtask.models.outline import encoder_of, outline_of
+from mechtask.prompts.build import PromptBuilder
+from mechtask.prompts.prompt import Prompt
+from mechtask.prompts.selectors import Selector
 from mechtask.results import figures
 from mechtask.results.records import PROBE_PREFIX, Finding
 from mechtask.results.results import Results
@@ -90,7 +98,26 @@ class Probe:
 
     def metric(self, chosen: str | None = None) -> str:
         """Open answers have no rivals, and so no margin."""
+        if chosen in ("margin", "choice_accuracy", "non_label") and not self.task.labels:
+            raise MechtaskError(f"{self.task.name} has open answers, so no {chosen}. Use logprob.")
         return chosen or ("margin" if self.task.labels else "logprob")
+
+    @property
+    def answers(self) -> AnswerReadout | None:
+        """What a readout of one's own needs to score open answers."""
+        if self.task.labels:
+            return None
+        answers = AnswerReadout(output_break=self.task.output_break)
+        answers.check(self.draws.queries)
+        return answers
+
+    def prompt(self, seed: int) -> Prompt:
+        """A seed's prompt for the first example."""
+        model, demos = self.model, self.draws.demos(seed, self.base.shots)
+        builder = PromptBuilder(
+            encoder_of(model), outline_of(model), self.task, self.base.variant, demos, seed
+        )
+        return builder.build(dict([next(iter(self.draws.named_queries(seed).items()))]))[0]
 
     def measure(self, cells: Mapping[Any, Any], readout: Readout | None = None) -> Measured:
         """A value is added to the base's intervention, unless it is a whole `Condition`."""
@@ -108,6 +135,17 @@ class Probe:
             conditions[names[key]] = condition
         results = evaluate(self.model, self.task, conditions, readout=readout, **self.run)
         return Measured(results, names)
+
+    def differentiate(
+        self,
+        objective: Objective,
+        reduction: Reduction,
+        under: Intervention | None = None,
+        watching: Sequence[Selector] = (),
+    ) -> Measured:
+        """`watching` lists the selectors that `reduction` uses."""
+        watched = Intervention(tuple(map(Watching, watching))) + under
+        return self.measure({None: watched}, GradientReadout(objective, reduction, self.answers))
 
     def report(
         self,
@@ -127,7 +165,8 @@ class Probe:
         """
         run, rows = measured.results.runs[-1], measured.rows(next(iter(measured.names)))
         seeds, examples = (rows[axis].unique().tolist() for axis in ("seed", "example"))
-        described = [*measured.names.values(), seeds, examples, title, drawing, settings]
+        legend = [frame[c].unique().tolist() for c in map(drawing.get, ("series", "panel")) if c]
+        described = [*measured.names.values(), seeds, examples, title, drawing, legend, settings]
         plain = self.base == Condition(shots=DEFAULT_SHOTS)
         finding = Finding(
             name=f"{name} {digest(repr(described))[:8]}",

@@ -10,6 +10,9 @@ from mechtask.prompts.selectors import Selector, as_selector
 Roles = str | Selector | Sequence[str | Selector] | Mapping[str, str | Selector]
 """Selectors or names such as `label` and `input_break+output_break`; a mapping names them anew."""
 
+ROLES = ("template", "stopword", "content")
+"""The paper's three, which share out the demonstrations' tokens."""
+
 _ROLES = {
     "template": s.TEMPLATE,
     "stopword": s.STOPWORD,

@@ -1,0 +1,22 @@
+"""Where does the query's attention go, by role and layer?"""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import mechtask as mt
+from mechtask.cli.probe_options import add_role_option, given
+
+
+def add_options(parser: ArgumentParser) -> None:
+    add_role_option(parser, default="all of the prompt, in seven roles")
+    parser.add_argument("--rows", metavar="ROLE", help="the tokens that attend (default: last)")
+
+
+def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
+    return [mt.attention_by_role(model, task, **given(options, "roles rows"), **run)]
+
+
+experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(5, 50))
+
+if __name__ == "__main__":
+    experiment.main()

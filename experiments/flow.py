@@ -1,0 +1,42 @@
+"""Which roles gather from which, and in which layers?"""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import mechtask as mt
+from mechtask.cli.probe_options import add_role_option, add_sweep_options, given
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--flow",
+        nargs=2,
+        action="append",
+        dest="flows",
+        metavar=("FROM", "TO"),
+        help="a flow to cut, in place of the usual ones and the test of stopwords; may be repeated",
+    )
+    add_role_option(parser, default="label stopword; these are for the saliency")
+    add_sweep_options(parser, default_layers="7, evenly spaced", differentiable=True)
+
+
+def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
+    # A cut inside the demonstrations recomputes them, so not every layer gets one.
+    spaced = [round(step * (model.cfg.n_layers - 1) / 6) for step in range(7)]
+    sweep = {"layers": spaced} | given(options, "sweeps layers window metric")
+    findings = [mt.flow_effects(model, task, **given(options, "flows"), **sweep, **run)]
+    if not options.flows:
+        findings.append(mt.stopword_gathering(model, task, **sweep, **run))
+    return [*findings, mt.saliency(model, task, **given(options, "roles metric"), **run)]
+
+
+experiment = mt.Experiment(
+    __doc__,
+    probe=probe,
+    add_options=add_options,
+    sample_size=(3, 10),
+    sample_tasks=["sample-topics"],
+)
+
+if __name__ == "__main__":
+    experiment.main()

@@ -1,0 +1,23 @@
+"""In which layers does the query need each role?"""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import mechtask as mt
+from mechtask.cli.probe_options import add_role_option, add_sweep_options, given
+
+
+def add_options(parser: ArgumentParser) -> None:
+    add_role_option(parser, default="template stopword content")
+    add_sweep_options(parser, default_layers="all")
+
+
+def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
+    chosen = given(options, "roles sweeps layers window metric")
+    return [mt.layer_effects(model, task, **chosen, **run)]
+
+
+experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(3, 10))
+
+if __name__ == "__main__":
+    experiment.main()

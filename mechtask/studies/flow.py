@@ -1,0 +1,119 @@
+"""How information moves between roles: knockouts from one role to another, and saliency."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mechtask.engine.gradients import Gold
+from mechtask.engine.reductions import Saliency
+from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import knockout
+from mechtask.hooks.part import Indices
+from mechtask.models.lens import Model
+from mechtask.prompts.selectors import Selector
+from mechtask.results.records import Finding
+from mechtask.run.condition import Condition, as_condition
+from mechtask.studies.keeps import keeping
+from mechtask.studies.probe import Probe, change_in, means
+from mechtask.studies.sweeps import Roles, layer_spans, named_roles, role_selector
+from mechtask.tasks.task import Task
+
+Flows = Sequence[tuple[str | Selector, str | Selector]]
+"""Each is a source, and the tokens that may no longer attend to it."""
+
+FLOWS: Flows = (("content", "template"), ("content", "label"), ("content", "stopword"))
+
+
+def flow_effects(
+    model: Model,
+    task: Task,
+    flows: Flows = FLOWS,
+    *,
+    sweeps: str | Sequence[str] = ("from", "up_to"),
+    layers: Indices = None,
+    window: int = 5,
+    metric: str | None = None,
+    title: str = "Cutting a flow between roles, by layer",
+    base: Condition | None = None,
+    **run: Any,
+) -> Finding:
+    """Cuts each flow in the spans of layers that `layer_effects` uses."""
+    probe = Probe.of(model, task, base, **run)
+    metric = probe.metric(metric)
+    named = {f"{keys} → {rows}": (role_selector(keys), role_selector(rows)) for keys, rows in flows}
+    if not named or len(named) < len(flows):
+        raise MechtaskError("Give at least one flow, and no two that print alike.")
+    spans = layer_spans(model.cfg.n_layers, sweeps, layers, window)
+    cells = {
+        (flow, sweep, layer): knockout(keys, rows, layers=span)
+        for flow, (keys, rows) in named.items()
+        for (sweep, layer), span in spans.items()
+    }
+    measured = probe.measure({None: None, **cells})
+    return probe.report(
+        measured,
+        "flow",
+        title,
+        "In A → B, the tokens of B cannot attend to A. Each is compared with no such cut.",
+        measured.effects(["flow", "sweep", "layer"], metric),
+        "lines",
+        x="layer",
+        series="flow",
+        panel="sweep",
+        unit=change_in(metric),
+    )
+
+
+def stopword_gathering(
+    model: Model, task: Task, *, base: Condition | None = None, **options: Any
+) -> Finding:
+    """Tests the paper's guess that stopwords hold some of the content before them.
+
+    The query sees template tokens and stopwords only, so content can reach it only through them.
+    If the guess holds, cutting content → stopword costs much of what hiding the stopwords costs.
+    """
+    base = as_condition(base)
+    return flow_effects(
+        model,
+        task,
+        [("content", "stopword"), ("stopword", "query"), ("content", "template")],
+        title="Do stopwords gather the content before them?",
+        base=replace(base, intervention=base.intervention + keeping("temp+stop")),
+        **options,
+    )
+
+
+def saliency(
+    model: Model,
+    task: Task,
+    roles: Roles = ("label", "stopword"),
+    *,
+    metric: str | None = None,
+    base: Condition | None = None,
+    **run: Any,
+) -> Finding:
+    """Wang et al.'s test of labels as anchors, for any role.
+
+    The column `saliency` is a flow's mean per pair of tokens, and `estimate` its share.
+    """
+    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
+    metric, anchors = probe.metric(metric), tuple(named.values())
+    measured = probe.differentiate(Gold(metric), Saliency(anchors), watching=anchors)
+    axes = {"role": list(named), "flow": Saliency.FLOWS, "layer": range(model.cfg.n_layers)}
+    values = measured.grid("saliency")
+    values = values.reshape(*values.shape[:2], *map(len, axes.values()))
+    total = values.sum(3, keepdims=True)
+    frame = means(values / (total + (total == 0)), axes)
+    return probe.report(
+        measured,
+        "saliency",
+        "Saliency into and out of a role",
+        f"Attention times the gradient of the gold {metric}, summed over heads, in absolute value, "
+        "and averaged over each flow's pairs of tokens.",
+        frame.assign(saliency=means(values, axes)["estimate"]),
+        "lines",
+        x="layer",
+        series="flow",
+        panel="role",
+        unit="share of the three flows' saliency",
+    )

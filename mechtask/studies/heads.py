@@ -1,0 +1,139 @@
+"""Role by layer by head: exact knockouts, a gradient estimate, and a check of its top heads."""
+
+from collections.abc import Iterable, Mapping
+from itertools import count, islice, product
+from typing import Any
+
+import pandas as pd
+
+from mechtask.engine.gradients import Gold
+from mechtask.engine.reductions import HeadEffects
+from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import knockout
+from mechtask.hooks.part import Indices, as_indices, existing
+from mechtask.models.lens import Model
+from mechtask.prompts.selectors import FIRST, MARKUP, Selector
+from mechtask.results.records import Finding
+from mechtask.run.condition import Condition
+from mechtask.studies.probe import Measured, Probe, change_in, counted, means
+from mechtask.studies.spare_rows import on_spare_rows
+from mechtask.studies.sweeps import ROLES, Roles, named_roles
+from mechtask.tasks.task import Task
+
+_AXES = ["role", "layer", "head"]
+_MAP = {"x": "head", "series": "layer", "panel": "role"}
+
+
+def head_effects(
+    model: Model,
+    task: Task,
+    roles: Roles = ROLES,
+    *,
+    layers: Indices = None,
+    heads: Indices = None,
+    metric: str | None = None,
+    base: Condition | None = None,
+    **run: Any,
+) -> Finding:
+    """Hides each role from the query in one head at a time."""
+    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
+    metric = probe.metric(metric)
+    layers = existing(as_indices(layers, "layers"), model.cfg.n_layers, "layer")
+    heads = existing(as_indices(heads, "heads"), model.cfg.n_heads, "head")
+    # Layer by layer, so that neighbours share the residual up to theirs.
+    measured = _knock_out(probe, named, [(r, *at) for at in product(layers, heads) for r in named])
+    frame = measured.effects(_AXES, metric).set_index(_AXES).loc[list(named)].reset_index()
+    title, caption = "Hiding a role in one head", "Exact knockouts, compared with hiding nothing."
+    return probe.report(
+        measured, "heads", title, caption, frame, "heatmap", unit=change_in(metric), **_MAP
+    )
+
+
+def estimate_heads(
+    model: Model,
+    task: Task,
+    roles: Roles = ROLES,
+    *,
+    metric: str | None = None,
+    base: Condition | None = None,
+    **run: Any,
+) -> Finding:
+    """The whole of `head_effects` to first order, from one backward pass per batch."""
+    probe = Probe.of(model, task, base, **run)
+    metric = probe.metric(metric)
+    measured, frame = _estimate(probe, named_roles(roles), metric)
+    return probe.report(
+        measured,
+        "heads estimated",
+        "Hiding a role in one head, estimated",
+        "First-order estimates from gradients: they rank heads, and may miss an effect's size.",
+        frame,
+        "heatmap",
+        unit=f"estimated {change_in(metric)}",
+        **_MAP,
+    )
+
+
+def check_heads(
+    model: Model,
+    task: Task,
+    roles: Roles = ROLES,
+    *,
+    top: int = 10,
+    metric: str | None = None,
+    base: Condition | None = None,
+    **run: Any,
+) -> Finding:
+    """Knocks out the `top` largest estimates exactly, on as many other seeds and examples."""
+    if top < 1:
+        raise MechtaskError(f"top= takes a number from 1 up, not {top}.")
+    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
+    metric, draws = probe.metric(metric), probe.draws
+    picking, estimates = _estimate(probe, named, metric)
+    picked = estimates.loc[estimates["estimate"].abs().nlargest(top).index]
+
+    seeds = list(islice((seed for seed in count() if seed not in draws.seeds), len(draws.seeds)))
+    fresh = on_spare_rows(
+        probe, "held-out rows", [task.test, task.train], len(draws.queries), seeds
+    )
+    cells = picked[_AXES].itertuples(index=False, name=None)
+    exact = _knock_out(fresh, named, cells).effects(_AXES, metric)
+    frame = pd.concat(
+        [picked.assign(method="estimate"), exact.assign(method="exact, held out")],
+        ignore_index=True,
+    )
+    frame["knockout"] = [f"{r}, L{layer} H{head}" for r, layer, head in frame[_AXES].to_numpy()]
+    demos = "other demonstrations" if draws.given_demos is None else "the given demonstrations"
+    return probe.report(
+        picking,
+        "heads checked",
+        "The top heads, checked",
+        f"The largest estimates, beside exact knockouts with {demos} on "
+        f"{counted(len(fresh.draws.queries), 'other example')}. They were picked on",
+        frame,
+        "bars",
+        x="knockout",
+        series="method",
+        unit=change_in(metric),
+        settings=top,
+    )
+
+
+def _knock_out(
+    probe: Probe, roles: Mapping[str, Selector], cells: Iterable[tuple[str, int, int]]
+) -> Measured:
+    knockouts = {
+        (role, layer, head): knockout(roles[role], layers=layer, heads=head)
+        for role, layer, head in cells
+    }
+    return probe.measure({None: None, **knockouts})
+
+
+def _estimate(
+    probe: Probe, roles: Mapping[str, Selector], metric: str
+) -> tuple[Measured, pd.DataFrame]:
+    keys = tuple(selector.sparing(FIRST, MARKUP) for selector in roles.values())
+    measured = probe.differentiate(Gold(metric), HeadEffects(keys), watching=keys)
+    cfg = probe.model.cfg
+    axes = dict(zip(_AXES, (list(roles), range(cfg.n_layers), range(cfg.n_heads)), strict=True))
+    return measured, means(measured.grid("head_effects"), axes)
