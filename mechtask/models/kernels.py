@@ -78,9 +78,12 @@ class _FastProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is not F.linear or kwargs or args[0].ndim < 2 or args[1].ndim != 2:
+        if func is F.linear and not kwargs and args[0].ndim >= 2 and args[1].ndim == 2:
+            x, weight, bias = (*args, None)[:3]
+        elif func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:
+            x, weight, bias = args[1], args[2].T, args[0]  # GPT-2's form
+        else:
             return func(*args, **(kwargs or {}))
-        x, weight, bias = (*args, None)[:3]
         if torch.is_grad_enabled():
             return _ConstantWeights.apply(x, weight, bias)
         return linear(x, weight, bias)
