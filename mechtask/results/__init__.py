@@ -1,0 +1,1 @@
+"""Store, statistics, tables, plots and report. Needs no torch."""

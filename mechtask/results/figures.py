@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mechtask.errors import MechtaskError
 from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS
@@ -40,18 +40,20 @@ def check_metric(frame: pd.DataFrame, metric: str) -> None:
 
 
 def mean_of(rows: pd.DataFrame, metric: str) -> Estimate:
-    return crossed_mean(_grid(rows, _values(rows, metric)), SHARE if metric in _SHARES else None)
+    return crossed_mean(
+        _grid(_cells(rows), _values(rows, metric)), SHARE if metric in _SHARES else None
+    )
 
 
 def difference_of(a: pd.DataFrame, b: pd.DataFrame, metric: str) -> Estimate:
     """`a` minus `b`, on the seeds and examples that both have."""
-    pairs = a[CELL].assign(a=_values(a, metric)).merge(b[CELL].assign(b=_values(b, metric)))
-    grid = _grid(pairs, (pairs["a"] - pairs["b"]).to_numpy())
+    cells, in_a, in_b = np.intersect1d(_cells(a), _cells(b), return_indices=True)
+    grid = _grid(cells, _values(a, metric)[in_a] - _values(b, metric)[in_b])
     return crossed_mean(grid, SHARE_DIFFERENCE if metric in _SHARES else None)
 
 
 def same_cells(a: pd.DataFrame, b: pd.DataFrame) -> bool:
-    return len(a) == len(b) == len(a[CELL].merge(b[CELL]))
+    return np.array_equal(np.sort(_cells(a)), np.sort(_cells(b)))
 
 
 def interval(estimate: Estimate, name: str = "estimate") -> dict[str, float]:
@@ -83,10 +85,16 @@ def _values(rows: pd.DataFrame, metric: str) -> Float[np.ndarray, " row"]:
     return rows[_COLUMNS.get(metric, metric)].to_numpy(dtype=float, na_value=np.nan)
 
 
+def _cells(rows: pd.DataFrame) -> Int[np.ndarray, " row"]:
+    """Seed and example as one number, which pairs up far faster than a merge of frames."""
+    seed, example = (rows[axis].to_numpy(np.int64) for axis in CELL)
+    return (seed << 32) + example
+
+
 def _grid(
-    rows: pd.DataFrame, values: Float[np.ndarray, " row"]
+    cells: Int[np.ndarray, " row"], values: Float[np.ndarray, " row"]
 ) -> Float[np.ndarray, "seed example"]:
-    (seed, seeds), (example, examples) = (pd.factorize(rows[axis]) for axis in CELL)
+    (seed, seeds), (example, examples) = map(pd.factorize, np.divmod(cells, 1 << 32))
     grid = np.full((len(seeds), len(examples)), np.nan)
     grid[seed, example] = values
     return grid

@@ -1,0 +1,1 @@
+"""What is asked: task files, reading rows, and sampling."""

@@ -1,0 +1,36 @@
+# Each target sets up .venv first. ARGS goes to the command, as in: make run ARGS=--paper
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+# A process per core, each on one thread, beats threads that wait for each other on tiny models.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+.PHONY: run test test-slow lint bench bench-quick bench-gpu
+
+run: $(READY)
+	$(BIN)/python experiments/repetition.py $(ARGS)
+
+test: $(READY)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-quick: $(READY)
+	$(BIN)/python -m benchmarks.speed --quick $(ARGS)
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[quantize,cluster,dev]"
+	touch $@
