@@ -33,6 +33,8 @@ _MODULES = {
     "studies.attention": "attention_by_role",
     "studies.flow": "flow_effects stopword_gathering saliency",
     "studies.tokens": "token_effects",
+    "studies.discovery": "discover find_tokens",
+    "studies.task_vectors": "task_vectors",
     "cli.experiment": "Experiment",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

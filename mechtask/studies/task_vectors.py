@@ -1,0 +1,171 @@
+"""Task vectors: can one vector from a few-shot prompt stand in for its demonstrations?"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from mechtask.errors import MechtaskError
+from mechtask.hooks.intervention import Intervention
+from mechtask.hooks.part import Indices, as_indices, existing
+from mechtask.models.lens import Model
+from mechtask.prompts.selectors import LAST
+from mechtask.results import figures
+from mechtask.results.records import Finding
+from mechtask.run.condition import Condition
+from mechtask.studies.probe import Measured, Probe, change_in, counted, means
+from mechtask.studies.spare_rows import on_spare_rows
+from mechtask.studies.sweeps import Roles, named_roles
+from mechtask.studies.task_vectors_sources import ByLayer, function_vector, residual_vectors
+from mechtask.studies.task_vectors_trials import try_each
+from mechtask.tasks.task import Task
+
+ZERO_SHOT, NORMAL = "zero-shot", "normal ICL"
+HENDEL, TODD = "last token (Hendel)", "top heads (Todd)"
+
+
+def task_vectors(
+    model: Model,
+    task: Task,
+    roles: Roles = ("indicator", "label", "template", "stopword", "content"),
+    *,
+    layers: Indices = None,
+    top_heads: int = 10,
+    train_examples: int = 8,
+    base: Condition | None = None,
+    **run: Any,
+) -> list[Finding]:
+    """Puts vectors from few-shot prompts into zero-shot ones: Hendel's, Todd's and one per role.
+
+    Heads, and each vector's layer among `layers`, are picked on `train_examples` training rows.
+    Gives accuracy and log-probability on the test rows, then the layers' and the heads' effects on
+    the training rows. `top_heads=0` leaves out Todd's method and the last finding.
+    """
+    probe = Probe.of(model, task, base, **run)
+    _check(probe, top_heads, train_examples)
+    tried = existing(as_indices(layers, "layers"), model.cfg.n_layers, "layer")
+    sources = {f"mean of {name}": selector for name, selector in named_roles(roles).items()}
+    dummy, training = _spare(probe, train_examples)
+
+    vectors = residual_vectors(dummy, {HENDEL: LAST, **sources}, tried)
+    if top_heads:
+        by_layer, heads = function_vector(training, top_heads, tried)
+        vectors = {HENDEL: vectors[HENDEL], TODD: by_layer} | vectors
+    # What the base hides or deletes shapes the vectors; a zero-shot prompt has none of it.
+    zero_shot = replace(probe.base, shots=0, delete=None, intervention=Intervention())
+    curves = _by_layer(replace(training, base=zero_shot), vectors)
+    picked = dict(curves.loc[curves["picked"], ["method", "layer"]].to_numpy())
+    conditions = {
+        name: replace(zero_shot, intervention=vectors[name][layer])
+        for name, layer in picked.items()
+    }
+    measured = probe.measure({ZERO_SHOT: zero_shot, NORMAL: None, **conditions})
+
+    report = partial(probe.report, measured, settings=(tried, top_heads, train_examples))
+    rows = counted(len(training.draws.queries), "training row")
+    findings = _findings(report, measured, picked, curves, rows, bool(task.labels))
+    if top_heads:
+        caption = (
+            f"On {rows} with shuffled labels, one head at a time is set to its mean over clean "
+            f"prompts. The top {top_heads} make the vector, which is judged on"
+        )
+        unit = "change in gold probability"
+        title, drawing = "Task vectors: Todd's heads", {"x": "head", "series": "layer"}
+        findings.append(
+            report("task vector heads", title, caption, heads, "heatmap", unit=unit, **drawing)
+        )
+    return findings
+
+
+def _check(probe: Probe, top_heads: int, train_examples: int) -> None:
+    heads = probe.model.cfg.n_layers * probe.model.cfg.n_heads
+    if not 0 <= top_heads <= heads:
+        raise MechtaskError(f"The model has {heads} heads, so {top_heads} cannot be the top ones.")
+    if train_examples < 1:
+        raise MechtaskError(f"Layers are picked on 1 training row or more, not {train_examples}.")
+    if not probe.base.shots:
+        raise MechtaskError("Task vectors come from demonstrations. Ask for at least 1 shot.")
+    if top_heads and probe.base.shots == 1:
+        raise MechtaskError(
+            "Heads are ranked with shuffled labels, and one label cannot be shuffled. Use more "
+            "shots, or leave Todd's method out with --top-heads 0."
+        )
+
+
+def _spare(probe: Probe, count: int) -> tuple[Probe, Probe]:
+    """The dummy query, and other rows to pick on: a vector may hold the dummy's answer."""
+    plain, train = replace(probe, run={**probe.run, "metrics": None}), [probe.task.train]
+    dummy = on_spare_rows(plain, "dummy query", train, 1, probe.draws.seeds)
+    both = on_spare_rows(plain, "training rows", train, count + 1, probe.draws.seeds)
+    rows = both.run["queries"][1:]
+    if not rows:
+        raise MechtaskError(
+            f"{probe.task.name} has no training row left besides the demonstrations and the dummy "
+            "query. Use fewer seeds or shots, or add rows."
+        )
+    return dummy, Probe.of(probe.model, both.task, probe.base, **{**both.run, "queries": rows})
+
+
+def _by_layer(zero_shot: Probe, vectors: Mapping[str, ByLayer]) -> pd.DataFrame:
+    before, after = try_each(zero_shot, [v for each in vectors.values() for v in each.values()])
+    curves = means(after - before, {"method": list(vectors), "layer": list(vectors[HENDEL])})
+    return curves.assign(picked=curves.index.isin(curves.groupby("method")["estimate"].idxmax()))
+
+
+def _findings(
+    report: "partial[Finding]",
+    measured: Measured,
+    picked: Mapping[str, int],
+    curves: pd.DataFrame,
+    rows: str,
+    has_labels: bool,
+) -> list[Finding]:
+    def tested(metrics: list[str]) -> pd.DataFrame:
+        baseline = measured.rows(ZERO_SHOT)
+        return pd.DataFrame(
+            {"method": name, "measure": metric.replace("_", " "), "layer": picked.get(name)}
+            | figures.interval(figures.mean_of(measured.rows(name), metric))
+            | figures.interval(figures.difference_of(measured.rows(name), baseline, metric), "gain")
+            for metric in metrics
+            for name in measured.names
+        ).astype({"layer": float})
+
+    places = ", ".join(f"{name} {layer}" for name, layer in picked.items())
+    caption = (
+        f"A vector goes into a zero-shot prompt's last token, after a layer picked on {rows}: "
+        f"{places}. Judged on"
+    )
+    accuracy = tested(["accuracy", "choice_accuracy"] if has_labels else ["accuracy"])
+    return [
+        report(
+            "task vectors",
+            "Task vectors: accuracy",
+            caption,
+            accuracy,
+            "bars",
+            x="method",
+            series="measure",
+            unit="share of test rows",
+        ),
+        report(
+            "task vectors logprob",
+            "Task vectors: log-probability",
+            caption,
+            tested(["logprob"]),
+            "bars",
+            x="method",
+            unit="gold log-probability (nats)",
+        ),
+        report(
+            "task vector layers",
+            "Task vectors: layers",
+            f"Against zero-shot, on {rows}. Each method's highest layer is picked, and judged on",
+            curves,
+            "lines",
+            x="layer",
+            series="method",
+            unit=change_in("logprob"),
+        ),
+    ]

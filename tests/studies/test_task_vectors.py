@@ -1,0 +1,170 @@
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import mechtask as mt
+from experiments.task_vectors import experiment
+from mechtask.engine.runner import Runner
+from mechtask.studies.probe import Probe
+from mechtask.studies.task_vectors import HENDEL, NORMAL, TODD, ZERO_SHOT, _spare
+from mechtask.studies.task_vectors_trials import try_each
+from tests.hooks.stock import ROWS, activation, places, tiny
+from tests.models.helpers import TASK
+from tests.tiny import tiny_folder
+
+SEEDS = [1, 0]
+SMALL = {"seeds": SEEDS, "examples": 2, "shots": 2, "train_examples": 2, "top_heads": 3}
+TEXTS = "team won,oil fell,fans sang,bank cut,bad film,new theory,the river,an hour,a city,a game"
+TRAIN = [{"text": text, "label": TASK.labels[i % 3]} for i, text in enumerate(TEXTS.split(","))]
+CLOSED = replace(TASK, train=TRAIN, test=ROWS["queries"])
+OPEN = replace(CLOSED, labels=())
+
+
+@torch.no_grad()
+def gold_logprob(model, prompt, name=None, change=None):
+    """Stock TransformerLens, with `change(values)` at the prompt's last token."""
+
+    def at_last(values, hook):
+        values[0, len(prompt) - 1] = change(values[0, len(prompt) - 1].clone())
+
+    answer = prompt.answers[prompt.labels.index(prompt.gold)]
+    tokens = torch.tensor([[*prompt.ids.tolist(), *answer]])
+    logits = model.run_with_hooks(tokens, fwd_hooks=[(name, at_last)] if name else [])
+    return logits[0, len(prompt) - 1 :].log_softmax(-1)[range(len(answer)), answer].sum().item()
+
+
+def slow_heads(model, clean, shuffled):
+    names = [f"blocks.{layer}.attn.hook_z" for layer in range(3)]
+    z = [torch.stack([activation(model, p, name)[-1] for p in clean]).mean(0) for name in names]
+    effects = {}
+    for layer, head in product(range(3), range(4)):
+
+        def patched(values, layer=layer, head=head):
+            values[head] = z[layer][head]
+            return values
+
+        after = [gold_logprob(model, p, names[layer], patched) for p in shuffled]
+        effects[layer, head] = np.exp(after).mean()
+    top = sorted(effects, key=effects.get)[-3:]
+    vector = sum(z[layer][head] @ model.blocks[layer].attn.W_O[head] for layer, head in top)
+    before = np.exp([gold_logprob(model, prompt) for prompt in shuffled]).mean()
+    return np.array(list(effects.values())) - before, vector
+
+
+@pytest.mark.parametrize(
+    ("family", "task"),
+    [("llama", CLOSED), ("llama", OPEN), pytest.param("gpt2", CLOSED, marks=pytest.mark.slow)],
+)
+def test_every_figure_equals_the_slow_way(family, task):
+    model = tiny(family)
+    accuracy, tested, curves, heads = (
+        f.frame for f in mt.task_vectors(model, task, "label", **SMALL)
+    )
+
+    def prompts(**options):
+        return mt.build_prompts(model, task, seeds=SEEDS, **{"shots": 2} | options)
+
+    dummy, training = (
+        p.run["queries"] for p in _spare(Probe.of(model, task, seeds=SEEDS, examples=2, shots=2), 2)
+    )
+    effects, vector = slow_heads(
+        model, prompts(queries=training), prompts(queries=training, labels="shuffled")
+    )
+    np.testing.assert_allclose(heads["estimate"], effects, atol=1e-3 * np.abs(effects).max())
+    sources = {prompt.seed: prompt for prompt in prompts(queries=dummy)}
+
+    def mean_logprob(method, layer, zero_shot):
+        name = f"blocks.{layer}.hook_resid_post"
+
+        def change(prompt):
+            source = sources[prompt.seed]
+            if method == TODD:
+                return lambda values: values + vector
+            taken = [-1] if method == HENDEL else places(source, "label")
+            residual = activation(model, source, name)[taken].mean(0)
+            return lambda values: residual
+
+        return np.mean([gold_logprob(model, p, name, change(p)) for p in zero_shot])
+
+    picking, judging = prompts(queries=training, shots=0), prompts(examples=2, shots=0)
+    before = np.mean([gold_logprob(model, prompt) for prompt in picking])
+    found = tested.set_index("method")
+    for method in (HENDEL, TODD, "mean of label"):
+        curve = np.array([mean_logprob(method, layer, picking) for layer in range(3)]) - before
+        np.testing.assert_allclose(curves["estimate"][curves["method"] == method], curve, atol=2e-4)
+        assert found["layer"][method] == curve.argmax()
+        expected = mean_logprob(method, curve.argmax(), judging)
+        assert found["estimate"][method] == pytest.approx(expected, abs=2e-4)
+    for method, plain in ((ZERO_SHOT, judging), (NORMAL, prompts(examples=2))):
+        expected = np.mean([gold_logprob(model, prompt) for prompt in plain])
+        assert found["estimate"][method] == pytest.approx(expected, abs=2e-4)
+    assert set(accuracy["measure"]) == {"accuracy", *["choice accuracy"] * bool(task.labels)}
+
+
+def test_nothing_is_picked_on_test_rows_demonstrations_or_the_dummy():
+    task = replace(CLOSED, test=TRAIN[:3])
+    probe = Probe.of(tiny(), task, seeds=SEEDS, shots=2)
+    dummy, training = (each.run["queries"] for each in _spare(probe, 10))
+    used = [*task.test, *(row for seed in SEEDS for row in probe.draws.demos(seed, 2))]
+    assert sorted(row["text"] for row in dummy + training) == sorted(
+        row["text"] for row in TRAIN if row not in used
+    )
+
+
+@pytest.mark.parametrize("base", [None, ("hook_embed", lambda values, hook: values / 2)])
+def test_trials_equal_conditions_and_an_empty_one_changes_nothing(base):
+    trials = [mt.add(mt.LAST, torch.zeros(32), "resid_post", 0), mt.zero(mt.LAST, "z", 1, 2)]
+    probe = Probe.of(tiny(), TASK, base, **ROWS)
+    before, after = try_each(probe, trials)
+    np.testing.assert_allclose(after[..., :1], before, atol=1e-4)
+    alone = probe.measure({None: trials[1]}).grid("logprob")
+    np.testing.assert_allclose(after[..., 1], alone, atol=1e-4)
+    assert np.abs(after[..., 1:] - before).max() > 1e-3
+
+
+def test_a_second_run_computes_nothing(tmp_path, monkeypatch):
+    first = mt.task_vectors(tiny(), CLOSED, "label", **SMALL, out=tmp_path)
+    monkeypatch.setattr(Runner, "run", None)
+    second = mt.task_vectors(tiny(), CLOSED, "label", **SMALL, out=tmp_path)
+    stored = mt.load_results(tmp_path).findings
+    for made, *others in zip(first, second, stored, strict=True):
+        for other in others:
+            assert (other.name, other.task) == (made.name, "news")
+            pd.testing.assert_frame_equal(other.frame, made.frame, check_exact=True)
+
+
+def test_a_role_without_tokens_is_left_out_aloud():
+    roles = {"zebra": mt.words("zebra"), "label": mt.LABEL}
+    with pytest.warns(UserWarning, match="mean of zebra"):
+        findings = mt.task_vectors(tiny(), CLOSED, roles, **SMALL | {"top_heads": 0, "layers": 1})
+    assert findings[1].frame["method"].tolist() == [ZERO_SHOT, NORMAL, HENDEL, "mean of label"]
+    assert findings[-1].frame["layer"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shots": 0}, "at least 1 shot"),
+        ({"shots": 1}, "cannot be shuffled"),
+        ({"top_heads": 13}, "12 heads"),
+        ({"layers": 3}, "no layer 3"),
+        ({"shots": 9, "seeds": 1}, "no training row left"),
+    ],
+)
+def test_bad_requests_are_refused(options, message):
+    with pytest.raises(mt.MechtaskError, match=message):
+        mt.task_vectors(tiny(), CLOSED, **SMALL | options)
+
+
+@pytest.mark.slow
+def test_the_script_draws_its_findings(tmp_path):
+    size = ["--examples", "2", "--train-examples", "2", "--top-heads", "2"]
+    experiment.main(["--model", str(tiny_folder()), "--out", str(tmp_path), *size])
+    page = (tmp_path / "report.html").read_text("utf-8")
+    findings = mt.load_results(tmp_path).findings
+    assert len(findings) == 4
+    assert all(finding.title.partition("'")[0] in page for finding in findings)
