@@ -60,6 +60,8 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 def _onednn(x: Inputs, weight: Weight, bias: Tensor | None, then: str = "none") -> Outputs:
     # A private operator, which would drop gradients without raising.
     assert not torch.is_grad_enabled()
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()  # oneDNN has only a very slow kernel for other strides
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, then, [], "")
 
 
