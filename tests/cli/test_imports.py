@@ -1,0 +1,87 @@
+"""What imports what."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+import mechtask as mt
+
+ROOT = Path(__file__).parents[2]
+ROOMS = ["tasks", "prompts", "hooks", "models", "engine", "results", "run", "studies", "cli"]
+
+
+def imports(*folders):
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_room_imports_only_from_rooms_above_it(room):
+    allowed = {*ROOMS[: ROOMS.index(room) + 1], "errors", "hashing"}
+    own = [(p, name) for p, name in imports(f"mechtask/{room}") if name.split(".")[0] == "mechtask"]
+    assert own
+    assert [(p.name, name) for p, name in own if f"{name}.".split(".")[1] not in allowed] == []
+
+
+def normalized(requirement):
+    return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+
+@pytest.mark.parametrize(
+    ("folders", "with_dev"), [(["mechtask", "experiments"], False), (["tests", "benchmarks"], True)]
+)
+def test_every_imported_package_is_declared(folders, with_dev):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        r for k, v in project["optional-dependencies"].items() if with_dev or k != "dev" for r in v
+    ]
+    declared, providers = (
+        set(map(normalized, project["dependencies"] + extras)),
+        packages_distributions(),
+    )
+    local = {"mechtask", "experiments", *folders, *sys.stdlib_module_names}
+    undeclared = {
+        (path.name, top)
+        for path, name in imports(*folders)
+        if (top := name.split(".")[0]) not in local
+        and not path.with_name(f"{top}.py").exists()
+        and declared.isdisjoint(map(normalized, providers.get(top, [top])))
+    }
+    assert undeclared == set()
+
+
+HELP = """
+import contextlib, pkgutil, sys
+import mechtask, mechtask.experiments
+from mechtask.cli.main import main
+scripts = [["run", m.name] for m in pkgutil.iter_modules(mechtask.experiments.__path__)]
+for command in [[], ["show"], ["score"], ["report"], ["check"], *scripts]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    assert not {"torch", "transformers", "pandas"} & set(sys.modules), command
+mechtask.load_task, mechtask.load_results
+assert "torch" not in sys.modules
+"""
+
+
+def test_import_and_help_need_no_torch():
+    done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "usage: mechtask run repetition" in done.stdout
+
+
+def test_every_public_name_exists():
+    assert all(getattr(mt, name) is not None for name in dir(mt))
+    with pytest.raises(AttributeError, match="knock_out"):
+        mt.knock_out  # noqa: B018
