@@ -44,7 +44,7 @@ def start():
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 def stored(out):
