@@ -83,7 +83,8 @@ class Encoder:
             for i, t in self._specials.items()
         }
         copy.add_tokens(list(stand_ins.values()))
-        return copy, {copy.token_to_id(t.content): i for i, t in stand_ins.items()}
+        ids = copy.get_vocab()
+        return copy, {ids[t.content]: i for i, t in stand_ins.items()}
 
 
 def _escaped(spelling: str) -> str:
