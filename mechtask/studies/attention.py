@@ -37,7 +37,7 @@ def attention_by_role(
     named = [name for name in keys if roles is not EVERYTHING or readings.tokens[name].any()]
     total = np.stack([readings.values[name].mean(-1) for name in named], 2)
     tokens = np.stack([readings.tokens[name] for name in named], 2)[..., None]
-    axes = {"role": named, "layer": readings.layers}
+    axes: dict[str, list[Any]] = {"role": named, "layer": readings.layers}
     measures = {"in total": total, "per token": total / np.where(tokens, tokens, np.nan)}
     frames = [means(values, axes).assign(measure=name) for name, values in measures.items()]
     return probe.report(
