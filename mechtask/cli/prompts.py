@@ -8,6 +8,7 @@ import pandas as pd
 from rich.console import Console
 
 from mechtask.cli import options as shared
+from mechtask.errors import MechtaskError
 from mechtask.models.load import load_model
 from mechtask.models.outline import checkpoint_outline
 from mechtask.run.condition import Condition
@@ -59,6 +60,8 @@ def score(options: Namespace) -> None:
 
 
 def _inputs(options: Namespace) -> tuple[Draws, Setting]:
+    if options.drawn_cues and not (options.cues or "").startswith("random"):
+        raise MechtaskError("--drawn-cues needs random cues, such as --cues random_fixed.")
     task = load_template(options.task)
     draws = Draws.of(task, demos=options.demos or [], queries=options.queries, labelled=False)
     return draws, Setting(draws.shots, options.cues, **shared.prompt_keywords(options))

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from mechtask.engine.prefixes import Prefixes
+from mechtask.engine.prefixes import Prefixes, too_little_memory
 from mechtask.engine.readout import Batch, Readout, Scores
 from mechtask.errors import MechtaskError
 from mechtask.hooks.functions import HookError
@@ -109,10 +109,7 @@ class Runner:
                         rows[index][i] = row
             except torch.OutOfMemoryError as error:
                 if len(taken) == 1:
-                    raise MechtaskError(
-                        f"The device has too little memory for {layouts[taken[0]].prompt.name} "
-                        "alone. Use fewer shots, --dtype bfloat16, --quantize or --n-devices."
-                    ) from error
+                    raise too_little_memory(layouts[taken[0]]) from error
                 backend.token_budget = max(sum(costs[i] for i in taken) // 2, 1)
                 continue
             waiting = waiting[len(taken) :]

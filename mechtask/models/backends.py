@@ -55,12 +55,20 @@ def carries_users_code(model: Model) -> bool:
     """Hooks, TransformerLens's or torch's, and methods or layers that were replaced."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
-    return any(
+    return any(map(_is_foreign, {type(module) for module in model.modules()})) or any(
         any(map(_is_users_hook, (module._forward_hooks | module._forward_pre_hooks).values()))
-        or not type(module).__module__.startswith(_LIBRARIES)
         or _has_replaced_methods(module)
         for module in model.modules()
     )
+
+
+def _is_foreign(kind: type) -> bool:
+    """A user's class, or one of TransformerLens's on which a user has replaced a method."""
+    own = [base for base in kind.__mro__ if base.__module__.startswith("transformer_lens.")]
+    methods = (m for base in own for m in vars(base).values() if inspect.isfunction(m))
+    # `functools.wraps` copies a function's `__module__`, but not its globals.
+    homes = [kind.__module__, *(method.__globals__["__name__"] for method in methods)]
+    return not all(home.startswith((*_LIBRARIES, "contextlib")) for home in homes)
 
 
 def _is_users_hook(hook: Any) -> bool:

@@ -67,7 +67,7 @@ class Setting:
             shots=shots,
             cues=cues,
             instruction=self.instruction and condition.instruction,
-            labels="shuffled" if self.shuffled_labels else condition.labels,
+            labels="shuffled" if self.shuffled_labels and shots > 1 else condition.labels,
             chat=self.chat or condition.chat,
             intervention=Intervention(tuple(map(self._narrowed, intervention.parts))),
         )
