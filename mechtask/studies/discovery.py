@@ -213,7 +213,7 @@ def _roles(found: Mapping[str, Selector], prompts: Sequence[Prompt]) -> pd.DataF
         codes = [prompt.role_codes[selector.select(prompt)] for prompt in prompts]
         return np.stack([np.bincount(own, minlength=len(Role)) for own in codes])
 
-    present = counts(HIDEABLE).any(0)
+    present = counts(HIDEABLE).sum(0) > 0
     there = counts(HIDEABLE)[:, None, None, present]
     picked = np.stack([counts(selector) for selector in found.values()], 1)[:, None][..., present]
     axes = {"budget": list(found), "role": [str(role) for role in Role if present[role]]}

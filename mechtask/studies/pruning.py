@@ -1,8 +1,8 @@
 """The search for one seed's tokens: rank by gradient, prune, confirm by exact knockout."""
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from mechtask.engine.reductions import TokenEffects
 from mechtask.hooks.intervention import Intervention, keep
 from mechtask.prompts.prompt import Prompt
 from mechtask.prompts.selectors import DEMOS, FIRST, MARKUP
+from mechtask.run.progress import progress_bar
 from mechtask.studies.found import Found
 from mechtask.studies.probe import Measured, Probe
 
@@ -35,16 +36,25 @@ class Search:
 def search(probe: Probe, budgets: Iterable[int]) -> Search:
     """`probe` has one seed, and the rows to choose on as its queries."""
     (seed,) = probe.draws.seeds
-    prompt, readout = probe.prompt(seed), OutcomeReadout(probe.answers)
+    prompt, shown = probe.prompt(seed), probe.run.get("progress")
+    sizes = _rounds(HIDEABLE.count(prompt), budgets)
+    quiet = replace(probe, run={**probe.run, "progress": False})
+    with progress_bar(f"{probe.task.name}, rounds", len(sizes), shown) as advance:
+        return _prune(quiet, prompt, sizes, advance)
+
+
+def _prune(
+    probe: Probe, prompt: Prompt, sizes: list[int], advance: Callable[[int], None]
+) -> Search:
+    readout, gold = OutcomeReadout(probe.answers), Gold(probe.metric())
     kept = hideable = np.flatnonzero(HIDEABLE.mask(prompt))
     full = probe.measure({None: None}, readout).grid("outcomes")
-    closeness = Closeness(dict(zip(probe.draws.named_queries(seed), full[0], strict=True)))
-    gold = Gold(probe.metric())
+    closeness = Closeness(dict(zip(probe.draws.named_queries(prompt.seed), full[0], strict=True)))
     gradients = probe.differentiate(gold, TokenEffects())
     attention = _at(gradients, "token_attention", hideable).mean(0)
 
     found, lost = {}, 0.0
-    for size in _rounds(len(hideable), budgets):
+    for size in sizes:
         if len(kept) < len(hideable):
             # Until something is lost, the divergence is at its minimum and has no gradient.
             objective = closeness if lost > _ROUNDING else gold
@@ -53,6 +63,7 @@ def search(probe: Probe, budgets: Iterable[int]) -> Search:
         tried = probe.measure({i: _keeping(prompt, p) for i, p in enumerate(proposals)}, readout)
         lost, best = min((divergences(full, tried, i).mean(), i) for i in range(len(proposals)))
         kept = found[size] = proposals[best]
+        advance(1)
     return Search(found, hideable[np.argsort(-attention, kind="stable")])
 
 
