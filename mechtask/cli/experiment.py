@@ -46,6 +46,7 @@ class Experiment:
         shared.add_engine_option(parser)
         shared.add_task_options(parser)
         shared.add_model_options(parser)
+        shared.add_worker_options(parser)
         shared.add_prompt_options(parser, several_cues=True)
         if self.tables:
             add("--dry-run", action="store_true", help="count evaluations and tokens, and stop")

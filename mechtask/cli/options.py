@@ -24,6 +24,16 @@ def model_keywords(options: Namespace) -> dict[str, Any]:
     return _picked(options, "revision device dtype quantize n_devices trust_remote_code")
 
 
+def add_worker_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("workers").add_mutually_exclusive_group().add_argument
+    add("--workers", type=positive, metavar="N", help="start N here, one per GPU if there are GPUs")
+    add("--scheduler", metavar="ADDRESS", help="use the workers of a running Dask scheduler")
+
+
+def uses_workers(options: Namespace) -> bool:
+    return options.workers is not None or options.scheduler is not None
+
+
 def add_task_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("tasks").add_argument
     add("--tasks", nargs="+", metavar="T", help="built-in names, task files, data files, hub ids")

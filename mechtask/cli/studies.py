@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table as Grid
@@ -25,9 +26,15 @@ from mechtask.run.draws import Draws
 from mechtask.run.evaluate import evaluate
 from mechtask.run.plan import Plan
 from mechtask.run.size import Size, size_of
+from mechtask.run.workers import workers
 from mechtask.studies.comparison import Comparison, Setting, Study
 from mechtask.studies.keeps import keeping
 from mechtask.tasks.task import Task
+
+if TYPE_CHECKING:
+    from mechtask.run.pool import Pool
+
+_PLACEMENT = ("device", "n_devices")
 
 
 def run_tables(
@@ -38,17 +45,18 @@ def run_tables(
     console: Console,
 ) -> None:
     study, store = _study(comparisons, options), Store(options.out)
-    # A prompt that is too long for the last task should not cost the hours of the first five.
-    usable = [plan.conditions for plan in _plans(study, tasks, options, sampling)]
-    model = _load(options)
-    for table in study.tables:
-        store.add_table(table)
-    results = Results.concat(
-        [
-            evaluate(model, task, conditions, **sampling, **_running(options))
-            for task, conditions in zip(tasks, usable, strict=True)
-        ]
-    )
+    with _pool(options) as pool:
+        # A prompt that is too long for the last task should not cost the hours of the first five.
+        usable = [plan.conditions for plan in _plans(study, tasks, options, sampling)]
+        model = _load(options, pool)
+        for table in study.tables:
+            store.add_table(table)
+        results = Results.concat(
+            [
+                evaluate(model, task, conditions, **sampling, **_running(options, pool))
+                for task, conditions in zip(tasks, usable, strict=True)
+            ]
+        )
     for table in study.tables:
         print_table(results, table, console)
 
@@ -65,10 +73,11 @@ def run_probe(
         for shots, cues in product(options.shots, options.cues or [None])
     ]
     bases = [setting.applied(Condition()) for setting in settings]
-    model = _load(options)
-    for task, base in product(tasks, bases):
-        for finding in probe(model, task, options, base=base, **sampling, **_running(options)):
-            print_finding(finding, console)
+    with _pool(options) as pool:
+        model, run = _load(options, pool), sampling | _running(options, pool)
+        for task, base in product(tasks, bases):
+            for finding in probe(model, task, options, base=base, **run):
+                print_finding(finding, console)
 
 
 def dry_run(
@@ -102,6 +111,7 @@ def _study(comparisons: Sequence[Comparison], options: Namespace) -> Study:
         "--keep": not kept <= {knockout.keys for knockout in knockouts},
         "--cues": options.cues and all(c.varies_cues for c in comparisons),
         "--drawn-cues": options.drawn_cues and not any(each.drawn for each in cues),
+        "--shuffle-labels": options.shuffle_labels and all(c.labels == "gold" for c in conditions),
         "--layers": options.layers and not knockouts,
         "--heads": options.heads and not knockouts,
         "--no-renormalize": options.no_renormalize and not knockouts,
@@ -115,7 +125,8 @@ def _plans(
     study: Study, tasks: Sequence[Task], options: Namespace, sampling: dict[str, Any]
 ) -> Iterator[Plan]:
     """Checked, and without optional rows that have nothing to act on. Needs no weights."""
-    outline, encoder = checkpoint_outline(options.model, **shared.model_keywords(options))
+    on_cpu = {"device": "cpu"} if shared.uses_workers(options) else {}
+    outline, encoder = checkpoint_outline(options.model, **_own_keywords(options) | on_cpu)
     for task in tasks:
         plan = Plan(Draws.of(task, **sampling), study.conditions, outline, encoder)
         for name in sorted(study.optional):
@@ -126,10 +137,23 @@ def _plans(
         yield plan
 
 
-def _load(options: Namespace) -> Model:
+def _pool(options: Namespace) -> "AbstractContextManager[Pool | None]":
+    if not shared.uses_workers(options):
+        return nullcontext()
+    placement = {name: getattr(options, name) for name in _PLACEMENT}
+    return workers(options.workers, scheduler=options.scheduler, **placement)
+
+
+def _own_keywords(options: Namespace) -> dict[str, Any]:
+    """With workers, the devices are theirs, and this machine need not have them."""
+    theirs = _PLACEMENT if shared.uses_workers(options) else ()
+    return {k: value for k, value in shared.model_keywords(options).items() if k not in theirs}
+
+
+def _load(options: Namespace, pool: "Pool | None") -> Model:
     note(f"Loading {options.model}")
-    return load_model(options.model, **shared.model_keywords(options))
+    return (pool.load_model if pool else load_model)(options.model, **_own_keywords(options))
 
 
-def _running(options: Namespace) -> dict[str, Any]:
-    return {"out": options.out, "engine": options.engine, "progress": True}
+def _running(options: Namespace, pool: "Pool | None") -> dict[str, Any]:
+    return {"out": options.out, "engine": options.engine, "progress": True, "workers": pool}

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mechtask.engine.generation import AnswerReadout
 from mechtask.engine.labels import LabelReadout, Metric, Reading
 from mechtask.engine.readout import Readout
-from mechtask.engine.runner import Runner
 from mechtask.errors import MechtaskError
-from mechtask.models.backends import carries_users_code
-from mechtask.models.identity import model_key, model_name
+from mechtask.models.identity import model_name
 from mechtask.models.lens import Model
 from mechtask.models.outline import encoder_of, outline_of
 from mechtask.results.figures import check_extra_columns
@@ -19,6 +18,7 @@ from mechtask.results.records import SCORE_COLUMNS, Run
 from mechtask.results.results import Results
 from mechtask.results.store import Store
 from mechtask.run.condition import Condition
+from mechtask.run.crew import Crew, Solo
 from mechtask.run.draws import Draws
 from mechtask.run.keys import row_keys, unrepeatable
 from mechtask.run.plan import Plan
@@ -26,6 +26,9 @@ from mechtask.run.progress import progress_bar
 from mechtask.run.units import BLOCK, units_of
 from mechtask.tasks.sampling import task_key
 from mechtask.tasks.task import Task
+
+if TYPE_CHECKING:
+    from mechtask.run.pool import Pool
 
 
 def evaluate(
@@ -44,12 +47,13 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     engine: str = "auto",
     progress: bool | None = None,
+    workers: "Pool | None" = None,
 ) -> Results:
     """Scores every condition on the same draws: by default 5 seeds, 100 examples and 4 shots.
 
     A condition is a `Condition`, an intervention, TransformerLens hooks, or None. `demos` and
     `queries` take the place of sampling. With `out`, finished work is stored there and not done
-    again. `engine="hooks"` keeps knockouts off the fused step.
+    again. `engine="hooks"` keeps knockouts off the fused step. `workers` is from `mt.workers`.
     """
     draws = Draws.of(
         task,
@@ -62,45 +66,56 @@ def evaluate(
     )
     if metrics and readout:
         raise MechtaskError("Give metrics or a readout, not both.")
-    readout = readout or _readout(metrics or {})
+    readout = readout or _readout(metrics or {}, draws)
     plan = Plan(draws, conditions, outline_of(model), encoder_of(model))
     plan.check()
-    runner, store = Runner(model, engine), None if out is None else Store(out)
+    crew, store = _crew(model, engine, workers), None if out is None else Store(out)
 
-    run = _record(model, plan, _weights(model, store), engine)
+    run = _record(model, plan, _weights(model, crew, store), crew.device, engine)
     setting = f"{run.model_key} {run.settings['device']} {engine}" if store else unrepeatable()
     keys = row_keys(plan, readout, setting)
     rows = plan.frame(keys)
     scores = [store.scores(rows["key"]) if store else pd.DataFrame(columns=SCORE_COLUMNS)]
     known = set(scores[0]["key"])
     unfinished = rows["condition"][~rows["key"].isin(known)].unique()
-    paths = {
-        name: runner.path(plan.conditions[name].intervention, readout, plan.first(name, BLOCK))
-        for name in unfinished
-    }
+    samples = {n: (plan.conditions[n].intervention, plan.first(n, BLOCK)) for n in unfinished}
+    paths = crew.paths(samples, readout)
     units = list(units_of(plan, keys, known, paths, readout))
     if store:
         store.add_run(run, rows)
     with progress_bar(task.name, sum(map(len, units)), progress) as advance:
-        for unit in units:
-            scores.append(unit.run(runner, advance))
+        for finished in crew.run(units, advance):
+            scores.append(finished)
             if store:
                 store.add_scores(scores[-1])
     return Results.join(run, rows, pd.concat([s for s in scores if len(s)], ignore_index=True))
 
 
-def _readout(metrics: Mapping[str, Metric | Callable[[Reading], float]]) -> Readout:
+def _readout(metrics: Mapping[str, Metric | Callable[[Reading], float]], draws: Draws) -> Readout:
     if taken := set(metrics) & set(SCORE_COLUMNS):
         raise MechtaskError(f"Results have a column {min(taken)!r} already. Rename the metric.")
     check_extra_columns(metrics)
-    return LabelReadout({n: m if isinstance(m, Metric) else Metric(m) for n, m in metrics.items()})
+    own = LabelReadout({n: m if isinstance(m, Metric) else Metric(m) for n, m in metrics.items()})
+    if draws.task.labels:
+        return own
+    answers = AnswerReadout(own, draws.task.output_break)
+    answers.check(draws.queries)
+    return answers
 
 
-def _weights(model: Model, store: Store | None) -> str:
+def _crew(model: Model, engine: str, workers: "Pool | None") -> Crew:
+    if workers is None:
+        return Solo(model, engine)
+    if not hasattr(workers, "crew"):
+        raise MechtaskError("workers= takes a pool, as in `with mt.workers(2) as pool:`.")
+    return workers.crew(model, engine)
+
+
+def _weights(model: Model, crew: Crew, store: Store | None) -> str:
     """Hashing the weights takes time, and pays only where results can be found again."""
     if store is None:
         return f"not hashed, {model.cfg.dtype}"
-    return unrepeatable() if carries_users_code(model) else model_key(model)
+    return crew.model_key()
 
 
 def _description(condition: Condition) -> str:
@@ -110,7 +125,7 @@ def _description(condition: Condition) -> str:
     return f"{condition!r} (run {unrepeatable()[:8]})"
 
 
-def _record(model: Model, plan: Plan, weights: str, engine: str) -> Run:
+def _record(model: Model, plan: Plan, weights: str, device: str, engine: str) -> Run:
     draws, task = plan.draws, plan.draws.task
     return Run(
         model=model_name(model),
@@ -126,7 +141,7 @@ def _record(model: Model, plan: Plan, weights: str, engine: str) -> Run:
             "rows": task.source,
             "sampling": "balanced" if draws.balanced else "uniform",
             "dtype": str(model.cfg.dtype).removeprefix("torch."),
-            "device": plan.model.device.partition(":")[0],
+            "device": device,
             "engine": engine,
         },
     )
