@@ -13,7 +13,8 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
-    return [mt.attention_by_role(model, task, **given(options, "roles rows"), **run)]
+    run |= given(options, "roles rows")
+    return [mt.attention_by_role(model, task, per_token=each, **run) for each in (False, True)]
 
 
 experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(5, 50))

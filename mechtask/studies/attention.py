@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mechtask.models.lens import Model
 from mechtask.prompts.selectors import FIRST, LAST, MARKUP, Selector
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
-from mechtask.studies.probe import Measured, Probe, means
+from mechtask.studies.probe import Measured, Probe, mean_shares
 from mechtask.studies.reading import read_attention
 from mechtask.studies.sweeps import ROLES, Roles, named_roles, role_selector
 from mechtask.tasks.task import Task
@@ -24,33 +23,35 @@ def attention_by_role(
     roles: Roles = EVERYTHING,
     *,
     rows: str | Selector = LAST,
+    per_token: bool = False,
     base: Condition | None = None,
     **run: Any,
 ) -> Finding:
-    """The attention that `rows` pay to each role, averaged over heads: in total, and per token.
+    """The attention that `rows` pay to each role, averaged over heads: in total, or per token.
 
     As in a knockout, position 0 and chat markup count only where they are named.
     """
     probe, rows = Probe.of(model, task, base, **run), role_selector(rows)
     keys = {name: _without_sinks(selector) for name, selector in named_roles(roles).items()}
     readings = read_attention(model, task, keys, rows, base=probe.base, **run)
-    named = [name for name in keys if roles is not EVERYTHING or readings.tokens[name].any()]
-    total = np.stack([readings.values[name].mean(-1) for name in named], 2)
-    tokens = np.stack([readings.tokens[name] for name in named], 2)[..., None]
-    axes: dict[str, list[Any]] = {"role": named, "layer": readings.layers}
-    measures = {"in total": total, "per token": total / np.where(tokens, tokens, np.nan)}
-    frames = [means(values, axes).assign(measure=name) for name, values in measures.items()]
+    named = list(keys)
+    if roles is EVERYTHING:
+        # Per token, the sink would flatten every other line.
+        named = [name for name in named[1 if per_token else 0 :] if readings.tokens[name].any()]
+    values = np.stack([readings.values[name].mean(-1) for name in named], 2)
+    if per_token:
+        tokens = np.stack([readings.tokens[name] for name in named], 2)[..., None]
+        values = values / np.where(tokens, tokens, np.nan)
     return probe.report(
         Measured(readings.results, {None: readings.results.frame["condition"].iloc[0]}),
         "attention",
-        "Attention by role",
+        f"Attention by role, {'per token' if per_token else 'in total'}",
         f"The share of attention from {rows} that goes to each role, averaged over heads.",
-        pd.concat(frames, ignore_index=True),
+        mean_shares(values, {"role": named, "layer": readings.layers}),
         "lines",
         x="layer",
         series="role",
-        panel="measure",
-        unit="share of attention",
+        unit=f"share of attention{' per token' * per_token}",
     )
 
 

@@ -21,7 +21,7 @@ from mechtask.results.statistics import crossed_mean
 from mechtask.run.condition import Condition
 from mechtask.studies.found import Found
 from mechtask.studies.keeps import kept
-from mechtask.studies.probe import Measured, Probe, counted, means
+from mechtask.studies.probe import Measured, Probe, counted, mean_shares
 from mechtask.studies.pruning import HIDEABLE, divergences, search
 from mechtask.studies.spare_rows import on_spare_rows
 from mechtask.tasks.task import Task
@@ -103,7 +103,7 @@ def discover(
         report(
             "Accuracy with few tokens",
             "The query sees only these tokens of the demonstrations.",
-            sizes.merge(_accuracies(measured)),
+            _table(sizes, _accuracies(measured)),
             "lines",
             unit="accuracy",
             **curve,
@@ -111,14 +111,14 @@ def discover(
         report(
             "Divergence with few tokens",
             "Kullback-Leibler divergence from the full prompt, over the labels and 'no label'.",
-            sizes.merge(_divergences(measured)),
+            _table(sizes, _divergences(measured)),
             "lines",
             unit="divergence (nats)",
             **curve,
         ),
         report(
             "The roles of the discovered tokens",
-            "Intervals are over seeds.",
+            "Means over seeds.",
             _roles({budget.name: selector for budget, selector in found.items()}, prompts),
             "bars",
             x="role",
@@ -184,8 +184,14 @@ def _choose(
     return {key: Found.of(own) for key, own in picks.items()}
 
 
+def _table(sizes: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
+    """`difference` is from temp+stop, which has none from itself."""
+    frame = sizes.merge(scores)
+    frame.loc[frame["method"] == _RIVAL[0], frame.columns.str.startswith("difference")] = np.nan
+    return frame
+
+
 def _accuracies(measured: Measured) -> pd.DataFrame:
-    """`difference` is from temp+stop, and paired."""
     rival = measured.rows(_RIVAL)
     return pd.DataFrame(
         {"method": method, "budget": budget}
@@ -217,7 +223,6 @@ def _roles(found: Mapping[str, Selector], prompts: Sequence[Prompt]) -> pd.DataF
     there = counts(HIDEABLE)[:, None, None, present]
     picked = np.stack([counts(selector) for selector in found.values()], 1)[:, None][..., present]
     axes = {"budget": list(found), "role": [str(role) for role in Role if present[role]]}
-    frame = means(picked / np.where(there, there, np.nan), axes)
-    frame[["low", "high"]] = frame[["low", "high"]].clip(0, 1)
+    frame = mean_shares(picked / np.where(there, there, np.nan), axes)
     available = np.broadcast_to(there, picked.shape)
     return frame.assign(tokens=picked.mean(0).ravel(), available=available.mean(0).ravel())

@@ -14,7 +14,7 @@ from mechtask.prompts.selectors import Selector
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition, as_condition
 from mechtask.studies.keeps import keeping
-from mechtask.studies.probe import Probe, change_in, means
+from mechtask.studies.probe import Probe, change_in, mean_shares, means
 from mechtask.studies.sweeps import Roles, layer_spans, named_roles, role_selector
 from mechtask.tasks.task import Task
 
@@ -103,7 +103,7 @@ def saliency(
     values = measured.grid("saliency")
     values = values.reshape(*values.shape[:2], *map(len, axes.values()))
     total = values.sum(3, keepdims=True)
-    frame = means(values / (total + (total == 0)), axes)
+    frame = mean_shares(values / (total + (total == 0)), axes)
     return probe.report(
         measured,
         "saliency",

@@ -205,6 +205,14 @@ def means(
     return frame.assign(estimate=mean.estimate, low=mean.low, high=mean.high)
 
 
+def mean_shares(
+    values: Float[np.ndarray, "seed example *rest"], axes: Mapping[str, Sequence[Any]]
+) -> pd.DataFrame:
+    """`means` of numbers from 0 to 1, with intervals cut to that range."""
+    frame = means(values, axes)
+    return frame.assign(low=frame["low"].clip(0, 1), high=frame["high"].clip(0, 1))
+
+
 def change_in(metric: str) -> str:
     return f"change in {_UNITS.get(metric, metric)}"
 

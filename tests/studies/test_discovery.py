@@ -63,7 +63,7 @@ def test_rounds_fall_gently_and_reach_every_budget(start, budgets):
     assert (sizes[1:] < sizes[:-1]).all() and (sizes[1:] >= 0.7 * sizes[:-1] - 1).all()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_it_finds_the_only_tokens_that_matter(model, task, family):
     model = model if family == "llama" else mt.load_model(tiny_folder(family))
     prompt = mt.build_prompts(model, task, seeds=1, examples=1, shots=1)[0]

@@ -20,7 +20,7 @@ def llama():
     return mt.load_model(tiny_folder())
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
+@pytest.fixture(scope="module", params=["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
 def model(request, llama):
     return llama if request.param == "llama" else mt.load_model(tiny_folder("gpt2"))
 
@@ -140,6 +140,7 @@ def test_the_base_is_in_both_sides(llama, task):
     assert cell(finding, layer=1)["estimate"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_roles_that_print_alike_stay_apart(llama, task, tmp_path):
     def role(name):
         return mt.where(lambda token: token.role == name)
@@ -237,11 +238,11 @@ def test_attention_equals_run_with_cache(model, task):
         cache["blocks.1.attn.hook_pattern"][0, :, -1].mean(0).numpy()[mt.CONTENT.mask(prompt)]
         for cache, prompt in zip(caches, prompts, strict=True)
     ]
-    for measure, reduce in (("in total", np.sum), ("per token", np.mean)):
-        row = cell(finding, role="content", layer=1, measure=measure)
+    per_token = mt.attention_by_role(model, task, per_token=True, **SIZE)
+    for each_finding, reduce in ((finding, np.sum), (per_token, np.mean)):
+        row = cell(each_finding, role="content", layer=1)
         assert row["estimate"] == pytest.approx(np.mean([reduce(each) for each in paid]), rel=1e-4)
-    totals = finding.frame[finding.frame["measure"] == "in total"]
-    np.testing.assert_allclose(totals.groupby("layer")["estimate"].sum(), 1, atol=1e-5)
+    np.testing.assert_allclose(finding.frame.groupby("layer")["estimate"].sum(), 1, atol=1e-5)
 
 
 def test_saliency_equals_plain_autograd(model, task):
@@ -334,7 +335,7 @@ def test_refusals(llama, task, probe, options, message):
 
 @pytest.mark.slow
 def test_scripts_add_their_findings_to_the_report(tmp_path, monkeypatch):
-    from mechtask.experiments import attention, flow, heads, layers, tokens
+    from mechtask.experiments import attention, discover, flow, heads, layers, tokens
 
     monkeypatch.setattr("mechtask.cli.conduct.write_report", lambda *_: [])  # once, below
     common = f"--model {tiny_folder()} --tasks sample-reviews --out {tmp_path} --shots 1"
@@ -344,9 +345,10 @@ def test_scripts_add_their_findings_to_the_report(tmp_path, monkeypatch):
         (attention, "--seeds 2 --examples 2 --rows query --chat"),
         (flow, "--seeds 1 --examples 2 --layers 1"),
         (tokens, "--estimate"),
+        (discover, "--seeds 2 --examples 2 --tokens 12 --training-rows 2"),
     ]:
         script.experiment.main(f"{common} {options}".split())
     stored = mt.load_results(tmp_path)
     pages = [path for path in write_report(stored, tmp_path) if path.suffix == ".html"]
-    assert len(stored.findings) == 9
+    assert len(stored.findings) == 13
     assert all(finding.title in pages[0].read_text() for finding in stored.findings)
