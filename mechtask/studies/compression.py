@@ -17,7 +17,7 @@ from mechtask.prompts.selectors import DEMOS, Selector
 from mechtask.results import figures
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
-from mechtask.run.prompting import build_prompts
+from mechtask.run.prompting import build_prompt
 from mechtask.studies.classifier import as_kept, compress_each, compressing_backend
 from mechtask.studies.eviction import RULES, KeyNormReadout, Rule, chosen_by
 from mechtask.studies.probe import Measured, Probe, counted
@@ -95,8 +95,8 @@ def cache_sizes(probe: Probe, sweep: Sequence[int], budgets: dict[str, Selector]
     query, tokens = next(iter(draws.queries.values())), []
     for shots, seed in product(sweep, draws.seeds):
         variant = vars(replace(probe.base.variant, shots=shots))
-        given = {"demos": draws.demos(seed, shots), "queries": [query], "seeds": [seed]}
-        (prompt,) = build_prompts(probe.model, probe.task, **given, **variant)
+        demos = draws.demos(seed, shots)
+        prompt = build_prompt(probe.model, probe.task, demos, query, seed=seed, **variant)
         for name, budget in {FULL: DEMOS, **budgets}.items():
             dropped = keep(budget).knockouts[0].hidden_keys.count(prompt)
             tokens.append((name, shots, prompt.query_start - dropped, prompt.query_start))
@@ -131,6 +131,8 @@ def _checked(probe: Probe) -> Probe:
         raise MechtaskError(
             "A compressed cache runs without hooks. Leave out --engine, and any intervention."
         )
+    if probe.run.get("workers") is not None:
+        raise MechtaskError("Caches are built and timed in this process. Leave out the workers.")
     compressing_backend(probe.model, probe.task)
     return probe
 
