@@ -13,11 +13,12 @@ def add_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--layers", type=indices, help="the layers to pick from, such as 10-19 (default: all)")
     add("--top-heads", type=int, default=10, metavar="N", help="for Todd; 0: none (default: 10)")
-    add("--train-examples", type=positive, metavar="N", help="rows to pick on (default: 8)")
+    add("--train-examples", type=positive, metavar="N", help="to pick layers on (default: 8)")
+    add("--head-examples", type=positive, metavar="N", help="of those, for heads (default: 3)")
 
 
 def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
-    chosen = given(options, "roles layers train_examples")
+    chosen = given(options, "roles layers train_examples head_examples")
     return mt.task_vectors(model, task, top_heads=options.top_heads, **chosen, **run)
 
 

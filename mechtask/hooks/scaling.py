@@ -1,6 +1,7 @@
 """Turning attention to a selection up or down."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -44,7 +45,7 @@ class Scale(Part):
 
     def hooks(self, model: ModelOutline, locate: Locate) -> list[Hook]:
         existing(self.pairs.heads, model.heads, "head")
-        steps = {"pattern": self._on_pattern}
+        steps: dict[str, Callable[[Attention, Site], Attention]] = {"pattern": self._on_pattern}
         if self._pattern_factor != self.factor:
             steps["attn_scores"] = self._on_scores
         return [

@@ -117,7 +117,7 @@ class Recorder:
             ends = np.array([[len(layout.prompt)] for layout in layouts])
             rows = (start <= positions) & (positions < ends)
             # Later passes are for answers' tokens, even where they hold the prompt's again.
-            new = rows.any(1) & [site.name not in found[layout] for layout in layouts]
+            new = np.logical_and(rows.any(1), [site.name not in found[each] for each in layouts])
             if new.any():
                 measured = self.gauge.measure(activation.detach(), site, rows)
                 for layout, is_new, values in zip(layouts, new, measured, strict=True):

@@ -34,24 +34,25 @@ def task_vectors(
     layers: Indices = None,
     top_heads: int = 10,
     train_examples: int = 8,
+    head_examples: int = 3,
     base: Condition | None = None,
     **run: Any,
 ) -> list[Finding]:
     """Puts vectors from few-shot prompts into zero-shot ones: Hendel's, Todd's and one per role.
 
-    Heads, and each vector's layer among `layers`, are picked on `train_examples` training rows.
-    Gives accuracy and log-probability on the test rows, then the layers' and the heads' effects on
-    the training rows. `top_heads=0` leaves out Todd's method and the last finding.
+    Each vector's layer is picked among `layers` on `train_examples` training rows, and heads on
+    the first `head_examples` of them. Gives accuracy and log-probability on the test rows, then the
+    layers' and the heads' effects. `top_heads=0` leaves out Todd's method and the last finding.
     """
     probe = Probe.of(model, task, base, **run)
-    _check(probe, top_heads, train_examples)
+    _check(probe, top_heads, min(train_examples, head_examples))
     tried = existing(as_indices(layers, "layers"), model.cfg.n_layers, "layer")
     sources = {f"mean of {name}": selector for name, selector in named_roles(roles).items()}
     dummy, training = _spare(probe, train_examples)
 
     vectors = residual_vectors(dummy, {HENDEL: LAST, **sources}, tried)
     if top_heads:
-        by_layer, heads = function_vector(training, top_heads, tried)
+        by_layer, heads = function_vector(training, top_heads, head_examples, tried)
         vectors = {HENDEL: vectors[HENDEL], TODD: by_layer} | vectors
     # What the base hides or deletes shapes the vectors; a zero-shot prompt has none of it.
     zero_shot = replace(probe.base, shots=0, delete=None, intervention=Intervention())
@@ -63,10 +64,12 @@ def task_vectors(
     }
     measured = probe.measure({ZERO_SHOT: zero_shot, NORMAL: None, **conditions})
 
-    report = partial(probe.report, measured, settings=(tried, top_heads, train_examples))
+    settings = tried, top_heads, train_examples, head_examples
+    report = partial(probe.report, measured, settings=settings)
     rows = counted(len(training.draws.queries), "training row")
     findings = _findings(report, measured, picked, curves, rows, bool(task.labels))
     if top_heads:
+        rows = counted(min(head_examples, len(training.draws.queries)), "training row")
         caption = (
             f"On {rows} with shuffled labels, one head at a time is set to its mean over clean "
             f"prompts. The top {top_heads} make the vector, which is judged on"
@@ -79,12 +82,12 @@ def task_vectors(
     return findings
 
 
-def _check(probe: Probe, top_heads: int, train_examples: int) -> None:
+def _check(probe: Probe, top_heads: int, rows: int) -> None:
     heads = probe.model.cfg.n_layers * probe.model.cfg.n_heads
     if not 0 <= top_heads <= heads:
         raise MechtaskError(f"The model has {heads} heads, so {top_heads} cannot be the top ones.")
-    if train_examples < 1:
-        raise MechtaskError(f"Layers are picked on 1 training row or more, not {train_examples}.")
+    if rows < 1:
+        raise MechtaskError(f"Layers and heads are picked on 1 training row or more, not {rows}.")
     if not probe.base.shots:
         raise MechtaskError("Task vectors come from demonstrations. Ask for at least 1 shot.")
     if top_heads and probe.base.shots == 1:

@@ -63,12 +63,13 @@ class Implant(Edit):
 
 
 def function_vector(
-    training: Probe, top: int, layers: Sequence[int]
+    training: Probe, top: int, examples: int, layers: Sequence[int]
 ) -> tuple[ByLayer, pd.DataFrame]:
     """One vector for all seeds, and each head's effect, with the `top` ones marked `picked`."""
     z = _last_token(training, "z").mean((0, 1))
     heads = list(product(range(z.shape[0]), range(z.shape[1])))
     shuffled = replace(training, base=replace(training.base, labels="shuffled"))
+    shuffled = replace(shuffled, run={**shuffled.run, "examples": examples})
     before, after = try_each(shuffled, [_set_heads(z, [head]) for head in heads])
     axes = {"layer": range(z.shape[0]), "head": range(z.shape[1])}
     effects = means(np.exp(after) - np.exp(before), axes)

@@ -18,7 +18,7 @@ from mechtask.prompts.layout import Layout, Window
 from mechtask.prompts.prompt import ModelOutline
 from mechtask.studies.probe import Probe
 
-_CACHED_PER_NEW_TOKEN = 32  # every row of a batch holds the whole prompt's keys
+_CACHED_PER_NEW_TOKEN = 6  # each row copies the prompt's keys, which are most of its memory
 
 
 def try_each(

@@ -17,7 +17,9 @@ from tests.hooks.stock import (
 )
 from tests.models.helpers import DEMOS, QUERIES, TASK
 
-FAMILIES = pytest.mark.parametrize("family", ["llama", "gpt2"])
+FAMILIES = pytest.mark.parametrize(
+    "family", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)]
+)
 MIDDLE = "blocks.1.hook_resid_pre"
 
 

@@ -18,10 +18,11 @@ from tests.tiny import tiny_folder
 
 SEEDS = [1, 0]
 SMALL = {"seeds": SEEDS, "examples": 2, "shots": 2, "train_examples": 2, "top_heads": 3}
+SMALL |= {"head_examples": 1}
 TEXTS = "team won,oil fell,fans sang,bank cut,bad film,new theory,the river,an hour,a city,a game"
 TRAIN = [{"text": text, "label": TASK.labels[i % 3]} for i, text in enumerate(TEXTS.split(","))]
 CLOSED = replace(TASK, train=TRAIN, test=ROWS["queries"])
-OPEN = replace(CLOSED, labels=())
+SLOW_CASES = [("llama", replace(CLOSED, labels=())), ("gpt2", CLOSED)]
 
 
 @torch.no_grad()
@@ -57,7 +58,7 @@ def slow_heads(model, clean, shuffled):
 
 @pytest.mark.parametrize(
     ("family", "task"),
-    [("llama", CLOSED), ("llama", OPEN), pytest.param("gpt2", CLOSED, marks=pytest.mark.slow)],
+    [("llama", CLOSED), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES)],
 )
 def test_every_figure_equals_the_slow_way(family, task):
     model = tiny(family)
@@ -72,7 +73,7 @@ def test_every_figure_equals_the_slow_way(family, task):
         p.run["queries"] for p in _spare(Probe.of(model, task, seeds=SEEDS, examples=2, shots=2), 2)
     )
     effects, vector = slow_heads(
-        model, prompts(queries=training), prompts(queries=training, labels="shuffled")
+        model, prompts(queries=training), prompts(queries=training[:1], labels="shuffled")
     )
     np.testing.assert_allclose(heads["estimate"], effects, atol=1e-3 * np.abs(effects).max())
     sources = {prompt.seed: prompt for prompt in prompts(queries=dummy)}
