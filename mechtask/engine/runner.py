@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-from mechtask.engine.prefixes import Prefixes, too_little_memory
+from mechtask.engine.batches import in_batches
+from mechtask.engine.prefixes import Prefixes
 from mechtask.engine.readout import Batch, Readout, Scores
 from mechtask.errors import MechtaskError
 from mechtask.hooks.functions import HookError
@@ -20,7 +21,6 @@ from mechtask.prompts.layout import Layout
 Path = Literal["fused", "hooks", "whole"]
 
 _AGREEMENT = 3e-4  # nats: above float32's rounding, and below the 1e-3 that is promised
-_CACHED_PER_NEW_TOKEN = 32  # what one cached token costs a batch, against a new one: 1/32
 
 
 class Runner:
@@ -97,32 +97,13 @@ class Runner:
         advance: Callable[[int], None],
     ) -> list[list[Scores]]:
         rows: list[list[Scores]] = [[{}] * len(layouts) for _ in interventions]
-        # Longest first, so that a lack of memory shows at once.
-        waiting = sorted(range(len(layouts)), key=lambda i: -len(layouts[i].prompt))
-        costs = [_cost(layout, state.lengths[0]) for layout in layouts]
-        while waiting:
-            taken = waiting[: _batch_size([costs[i] for i in waiting], backend.token_budget)]
+
+        def read(taken: list[int]) -> None:
             batch = Batch(backend, state, [layouts[i] for i in taken], self._encoder)
-            try:
-                for index, scores in readout.read(batch, interventions):
-                    for i, row in zip(taken, scores, strict=True):
-                        rows[index][i] = row
-            except torch.OutOfMemoryError as error:
-                if len(taken) == 1:
-                    raise too_little_memory(layouts[taken[0]]) from error
-                backend.token_budget = max(sum(costs[i] for i in taken) // 2, 1)
-                continue
-            waiting = waiting[len(taken) :]
+            for index, scores in readout.read(batch, interventions):
+                for i, row in zip(taken, scores, strict=True):
+                    rows[index][i] = row
             advance(len(taken) * len(interventions))
+
+        in_batches(backend, state, layouts, read)
         return rows
-
-
-def _cost(layout: Layout, cached: int) -> int:
-    prompt = layout.prompt
-    return len(prompt) - cached + len(prompt.stems) - 1 + cached // _CACHED_PER_NEW_TOKEN
-
-
-def _batch_size(costs: list[int], budget: int) -> int:
-    """As many as fit with padding, but so that no small batch is left over at the end."""
-    fitting = max(budget // costs[0], 1)
-    return -(-len(costs) // -(-len(costs) // fitting))
