@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.tiny import tiny_folder
 
 REPEATS = 3
-SIZES = [(1, 40), (BLOCK, 4)]  # queries in a unit, and units
+SIZES = [(1, 40), (BLOCK, 2)]  # queries in a unit, and units
 
 
 def main() -> None:

@@ -59,7 +59,8 @@ class Pool:
             raise MechtaskError(f"Give {min(chosen)}= to mt.workers, not to pool.load_model.")
         wanted = _recipe(os.fspath(name), **options, **self._placement)
         recipe = self._open().ask((serving.settled, (wanted,)))
-        model = load_model(name, **options | {"device": "cpu", "dtype": recipe["dtype"]})
+        options.update(device="cpu", dtype=recipe["dtype"])
+        model = load_model(name, **options)
         self._recipes[model] = recipe
         if recipe["quantize"] and recipe["device"] != "cpu":  # each kind of device rounds its way
             workers_key = self._cluster.ask((serving.fresh_key, (recipe,)))
