@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from mechtask.engine.agreement import Agreement
 from mechtask.engine.batches import in_batches
 from mechtask.engine.prefixes import Prefixes
 from mechtask.engine.readout import Batch, Readout, Scores
@@ -20,8 +21,6 @@ from mechtask.prompts.layout import Layout
 
 Path = Literal["fused", "hooks", "whole"]
 
-_AGREEMENT = 3e-4  # nats: above float32's rounding, and below the 1e-3 that is promised
-
 
 class Runner:
     """Lives for one `evaluate`: weights and hooks may change between calls."""
@@ -31,18 +30,15 @@ class Runner:
             raise MechtaskError(f"The engine is 'auto' or 'hooks', not {engine!r}.")
         self._backends, self._encoder = backends_of(model), encoder_of(model)
         self._may_fuse = engine == "auto" and self._backends.fused is not None
-        self._prefixes = Prefixes()
+        self._prefixes, whole = Prefixes(), self._backends.whole
+        self._agreement = Agreement(self._backends.hooks or whole, whole, self._prefixes)
 
-    def path(self, intervention: Intervention, readout: Readout, sample: Sequence[Layout]) -> Path:
-        """The one place where a condition's path is picked. `sample` is its first prompts."""
-        hooks = self._backends.hooks
-        if hooks is None or intervention.sharing is Sharing.NEVER:
+    def path(self, intervention: Intervention, readout: Readout) -> Path:
+        """The one place where a condition's path is picked."""
+        if self._backends.hooks is None or intervention.sharing is Sharing.NEVER:
             return "whole"
-        if self._may_fuse and intervention.only_knockouts and not readout.needs_hooks:
-            return "fused"
-        if intervention.sharing is Sharing.ALWAYS or self._agrees(hooks, intervention, sample):
-            return "hooks"
-        return "whole"
+        fuses = self._may_fuse and intervention.only_knockouts and not readout.needs_hooks
+        return "fused" if fuses else "hooks"
 
     @torch.no_grad()
     def run(
@@ -53,8 +49,12 @@ class Runner:
         readout: Readout,
         advance: Callable[[int], None] = lambda rows: None,
     ) -> list[list[Scores]]:
-        """Rows by intervention, then layout. Interventions must be alike before the query."""
-        if path != "whole":
+        """Rows by intervention, then layout. Interventions must be alike before the query.
+
+        A function that turns out to need whole prompts gets them, whatever the path.
+        """
+        unsure = (each for each in interventions if each.sharing is Sharing.IF_IT_AGREES)
+        if path != "whole" and all(self._agreement.holds(each, layouts) for each in unsure):
             backend = getattr(self._backends, path)
             try:
                 state = self._prefixes.shared_by(backend, layouts, interventions)
@@ -64,28 +64,6 @@ class Runner:
                 pass  # On whole prompts it either works, or fails on an example that can be named.
         whole = self._backends.whole
         return self._batches(whole, State(), layouts, interventions, readout, advance)
-
-    @torch.no_grad()
-    def _agrees(self, hooks: Backend, intervention: Intervention, sample: Sequence[Layout]) -> bool:
-        """Whether a prefix and padding leave its scores as they are on whole prompts."""
-        by_length = sorted(sample, key=lambda layout: len(layout.prompt))
-        pair = [by_length[-1], by_length[0]]  # the second is padded, and has not made the prefix
-        try:
-            state = self._prefixes.shared_by(hooks, pair, [intervention])
-            if state is None:
-                return False
-            ((_, logits),) = hooks.score(state, pair, [intervention])
-        except MechtaskError:
-            return False  # On whole prompts it either works, or fails on an example that is named.
-        stems = [(layout, stem) for layout in pair for stem in layout.prompt.stems]
-        for layout, stem in {(pair[0], ()), (pair[1], ()), (pair[1], pair[1].prompt.branches[-1])}:
-            ids = [*layout.prompt.ids.tolist(), *stem]
-            _, whole = self._backends.whole.extend(State(), [layout], [ids], intervention)
-            both = torch.stack([whole[0], logits[stems.index((layout, stem))]]).float()
-            scored = [token for answer in layout.prompt.answers for token in answer]
-            if not both.log_softmax(-1)[:, scored].diff(dim=0).abs().max() <= _AGREEMENT:
-                return False
-        return True
 
     def _batches(
         self,

@@ -11,12 +11,8 @@ from mechtask.hooks.intervention import Intervention
 from mechtask.models.backends import carries_users_code
 from mechtask.models.identity import model_key
 from mechtask.models.lens import Model
-from mechtask.prompts.layout import Layout
 from mechtask.run.keys import unrepeatable
 from mechtask.run.units import Unit
-
-Samples = Mapping[str, tuple[Intervention, Sequence[Layout]]]
-"""By condition, its intervention and its first prompts."""
 
 
 class Crew(Protocol):
@@ -26,7 +22,9 @@ class Crew(Protocol):
     def model_key(self) -> str:
         """Of the weights that compute."""
 
-    def paths(self, samples: Samples, readout: Readout) -> dict[str, Path]: ...
+    def paths(
+        self, interventions: Mapping[str, Intervention], readout: Readout
+    ) -> dict[str, Path]: ...
 
     def run(self, units: Sequence[Unit], advance: Callable[[int], None]) -> Iterator[pd.DataFrame]:
         """Each unit's scores as soon as it ends, in any order."""
@@ -40,11 +38,8 @@ class Solo:
     def model_key(self) -> str:
         return unrepeatable() if carries_users_code(self._model) else model_key(self._model)
 
-    def paths(self, samples: Samples, readout: Readout) -> dict[str, Path]:
-        return {
-            name: self.runner.path(intervention, readout, layouts)
-            for name, (intervention, layouts) in samples.items()
-        }
+    def paths(self, interventions: Mapping[str, Intervention], readout: Readout) -> dict[str, Path]:
+        return {name: self.runner.path(each, readout) for name, each in interventions.items()}
 
     def run(self, units: Sequence[Unit], advance: Callable[[int], None]) -> Iterator[pd.DataFrame]:
         return (unit.run(self.runner, advance) for unit in units)

@@ -23,7 +23,7 @@ from mechtask.run.draws import Draws
 from mechtask.run.keys import row_keys, unrepeatable
 from mechtask.run.plan import Plan
 from mechtask.run.progress import progress_bar
-from mechtask.run.units import BLOCK, units_of
+from mechtask.run.units import units_of
 from mechtask.tasks.sampling import task_key
 from mechtask.tasks.task import Task
 
@@ -78,8 +78,7 @@ def evaluate(
     scores = [store.scores(rows["key"]) if store else pd.DataFrame(columns=SCORE_COLUMNS)]
     known = set(scores[0]["key"])
     unfinished = rows["condition"][~rows["key"].isin(known)].unique()
-    samples = {n: (plan.conditions[n].intervention, plan.first(n, BLOCK)) for n in unfinished}
-    paths = crew.paths(samples, readout)
+    paths = crew.paths({name: plan.conditions[name].intervention for name in unfinished}, readout)
     units = list(units_of(plan, keys, known, paths, readout))
     if store:
         store.add_run(run, rows)

@@ -88,9 +88,6 @@ class Plan:
     def layouts(self, name: str) -> Iterator[Layout]:
         return (layout for group in self._groups_of[name] for layout in group.layouts)
 
-    def first(self, name: str, count: int) -> list[Layout]:
-        return self._groups_of[name][0].layouts[:count]
-
     def frame(self, keys: Mapping[tuple[str, int], list[str]]) -> pd.DataFrame:
         """`keys` are by condition and seed."""
         rows = []

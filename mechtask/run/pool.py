@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
@@ -16,7 +16,6 @@ from mechtask.engine.readout import Readout
 from mechtask.engine.runner import Path
 from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import Intervention
-from mechtask.hooks.part import Sharing
 from mechtask.models.backends import carries_users_code
 from mechtask.models.identity import model_key, model_name
 from mechtask.models.lens import Model
@@ -25,7 +24,7 @@ from mechtask.prompts.layout import Layout
 from mechtask.run import serving
 from mechtask.run.cargo import devices_of, pack
 from mechtask.run.cluster import Cluster
-from mechtask.run.crew import Crew, Samples
+from mechtask.run.crew import Crew
 from mechtask.run.keys import unrepeatable
 from mechtask.run.serving import Order, Recipe
 from mechtask.run.units import Unit
@@ -91,15 +90,10 @@ class _Workers:
     def model_key(self) -> str:
         return self._order.model_key
 
-    def paths(self, samples: Samples, readout: Readout) -> dict[str, Path]:
-        if not samples:
+    def paths(self, interventions: Mapping[str, Intervention], readout: Readout) -> dict[str, Path]:
+        if not interventions:
             return {}
-        # Only a function whose way of sharing is unknown is tried on the prompts.
-        light = {
-            name: (each, _light(layouts if each.sharing is Sharing.IF_IT_AGREES else [], [each]))
-            for name, (each, layouts) in samples.items()
-        }
-        cargo = pack((light, readout), self._model)
+        cargo = pack((interventions, readout), self._model)
         return self._cluster.ask((serving.paths, (self._order, cargo)))
 
     def run(self, units: Sequence[Unit], advance: Callable[[int], None]) -> Iterator[pd.DataFrame]:

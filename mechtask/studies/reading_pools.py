@@ -61,7 +61,7 @@ def collect(
     runner, looking = Runner(model), Intervention((gauge,))
     for _, run in groupby(layouts, key=lambda layout: _prefix(layout.prompt)):
         alike = list(run)
-        runner.run(runner.path(looking, collector, alike), alike, [looking], collector)
+        runner.run(runner.path(looking, collector), alike, [looking], collector)
     means = {name: (collector.sums[name] / total).float() for name in names}
     return Pool(
         point, total, means, {name: collector.samples[name] for name in names}, repr(selector)

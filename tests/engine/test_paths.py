@@ -12,4 +12,4 @@ from tests.tiny import tiny_folder
 )
 def test_an_unaltered_model_is_not_sent_down_a_slower_path(family, engine, path):
     runner = Runner(mt.load_model(tiny_folder(family)), engine)
-    assert runner.path(mt.knockout(mt.CONTENT), LabelReadout(), []) == path
+    assert runner.path(mt.knockout(mt.CONTENT), LabelReadout()) == path
