@@ -13,7 +13,7 @@ from mechtask.models.packing import Sight
 Queries = Float[Tensor, "row head d_head"]
 KeysAndValues = Float[Tensor, "slot 2*kv_head d_head"]
 
-_MOST_SCORES = 1 << 25  # past this, writing the scores out costs more than a slower product
+_SCORES_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
 
 
 class TreeAttention:
@@ -24,10 +24,12 @@ class TreeAttention:
 
     def __init__(self, sight: Sight, heads: int, kv_heads: int, like: Tensor) -> None:
         (groups, rows), share = sight.rows.shape, heads // kv_heads
-        scores = groups * heads * rows * sight.keys.shape[1]
+        group_scores = heads * rows * sight.keys.shape[1]
         self._by_products = sight.zeroed is not None or (
-            suits_onednn(like, like) and scores <= _MOST_SCORES
+            suits_onednn(like, like) and group_scores <= 3 * _SCORES_AT_ONCE
         )
+        steps = min(-(-groups * group_scores // _SCORES_AT_ONCE), groups) if like.is_cpu else 1
+        self._step = -(-groups // steps)
         order = "(s r) g kv" if self._by_products else "g kv (s r)"
 
         def tensor(array: np.ndarray) -> Tensor:
@@ -51,14 +53,33 @@ class TreeAttention:
         self, queries: Queries, store: KeysAndValues, scale: float
     ) -> Float[Tensor, "row head*d_head"]:
         d_head = queries.shape[-1]
-        q = F.embedding(self._queries, queries.reshape(-1, d_head))
-        k, v = F.embedding(self._keys_and_values, store.view(-1, d_head))
+        queries, store = queries.reshape(-1, d_head), store.view(-1, d_head)
         if self._by_products:
-            scores = grouped_linear(q.flatten(1, 2), k.flatten(0, 1)).view(*q.shape[:3], -1)
-            pattern = torch.add(self._bias, scores, alpha=scale, out=scores).softmax(-1)
-            if self._zeroed is not None:
-                pattern.masked_fill_(self._zeroed, 0)
-            mixed = grouped_linear(pattern.flatten(1, 2), v.flatten(0, 1).mT)
+            starts = range(0, self._queries.shape[1], self._step)
+            parts = [
+                self._products(queries, store, scale, slice(i, i + self._step)) for i in starts
+            ]
+            mixed = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         else:
+            q, (k, v) = (
+                F.embedding(self._queries, queries),
+                F.embedding(self._keys_and_values, store),
+            )
             mixed = F.scaled_dot_product_attention(q, k, v, self._bias, scale=scale)
         return F.embedding(self._results, mixed.reshape(-1, d_head)).flatten(1)
+
+    def _products(
+        self,
+        queries: Float[Tensor, "query d_head"],
+        store: Float[Tensor, "entry d_head"],
+        scale: float,
+        groups: slice,
+    ) -> Float[Tensor, "row group*kv_head d_head"]:
+        """With the pattern written out, which zeroing needs and oneDNN makes the faster way."""
+        q = F.embedding(self._queries[:, groups], queries)
+        k, v = F.embedding(self._keys_and_values[:, groups], store).flatten(1, 2)
+        scores = grouped_linear(q.flatten(1, 2), k).view(*q.shape[:3], -1)
+        pattern = torch.add(self._bias[:, groups], scores, alpha=scale, out=scores).softmax(-1)
+        if self._zeroed is not None:
+            pattern.masked_fill_(self._zeroed[:, groups], 0)
+        return grouped_linear(pattern.flatten(1, 2), v.mT)

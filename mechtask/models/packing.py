@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -15,6 +16,9 @@ Slots = Int[np.ndarray, " position"]
 """Where a sequence's keys and values lie, by position. ABSENT where they have been dropped."""
 
 ABSENT = -1
+
+_GROUP_TOKENS = 64
+_KEY_MULTIPLE = 16  # vector units and GPU kernels work on whole multiples
 
 
 class TokenTree:
@@ -66,15 +70,14 @@ class TokenTree:
         self, rows: Int[np.ndarray, " row"], knockouts: Sequence[Knockout], heads: int
     ) -> "Sight":
         """What the slots in `rows`, in ascending order, may attend to."""
-        owners = self._path_owners[self._path[rows]]
-        counts = np.bincount(owners)
-        group_ends = np.cumsum(counts[counts > 0])[:-1]
-        members = np.split(np.arange(len(rows)), group_ends)
+        groups = self._groups[self._path_owners[self._path[rows]]]
+        members = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(groups)) + 1)
         row_index = padded(members, ABSENT)
         real = row_index != ABSENT
         row_index = np.where(real, row_index, row_index[:, :1])  # padding repeats a real row
         row_slots = rows[row_index]
         keys = padded([self._keys_of(rows[group]) for group in members], ABSENT)
+        keys = np.pad(keys, [(0, 0), (0, -keys.shape[1] % _KEY_MULTIPLE)], constant_values=ABSENT)
 
         def hidden(renormalize: bool) -> Hidden | None:
             return hidden_pairs(
@@ -93,7 +96,8 @@ class TokenTree:
             visible = visible & ~masked
         # Keys that no row of a group sees are left out of its products.
         seen = visible.any((1, 2))
-        order = np.argsort(~seen, axis=1, kind="stable")[:, : seen.sum(1).max()]
+        width = -(-seen.sum(1).max() // _KEY_MULTIPLE) * _KEY_MULTIPLE
+        order = np.argsort(~seen, axis=1, kind="stable")[:, :width]
         return Sight(
             row_index,
             real,
@@ -101,6 +105,17 @@ class TokenTree:
             np.take_along_axis(visible, order[:, None, None], 3),
             None if zeroed is None else np.take_along_axis(zeroed, order[:, None, None], 3),
         )
+
+    @cached_property
+    def _groups(self) -> Int[np.ndarray, " layout"]:
+        """Each group gets a copy of the prefix's keys, so short queries go several to a group."""
+        sizes = np.bincount(self._path_owners[self._path[self.cached :]])
+        capacity, groups, filled = max(sizes.max(), _GROUP_TOKENS), [0], sizes[0]
+        for size in sizes[1:]:
+            overflows = filled + size > capacity
+            groups.append(groups[-1] + overflows)
+            filled = size if overflows else filled + size
+        return np.array(groups)
 
     def _keys_of(self, rows: Int[np.ndarray, " row"]) -> Int[np.ndarray, " key"]:
         keys = np.unique(self._table[np.unique(self._path[rows])])
@@ -118,7 +133,7 @@ class TokenTree:
 
 @dataclass(frozen=True)
 class Sight:
-    """Rows in groups, a prompt's in each, with the keys that the group needs."""
+    """Rows in groups of whole prompts, with the keys that each group needs."""
 
     rows: Int[np.ndarray, "group row"]
     real: Bool[np.ndarray, "group row"]
