@@ -25,7 +25,7 @@ def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
     spaced = [round(step * (model.cfg.n_layers - 1) / 6) for step in range(7)]
     sweep = {"layers": spaced} | given(options, "sweeps layers window metric")
     findings = [mt.flow_effects(model, task, **given(options, "flows"), **sweep, **run)]
-    if not options.flows:
+    if not options.flows and "content → stopword" in set(findings[0].frame["flow"]):
         findings.append(mt.stopword_gathering(model, task, **sweep, **run))
     return [*findings, mt.saliency(model, task, **given(options, "roles metric"), **run)]
 

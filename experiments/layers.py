@@ -9,11 +9,12 @@ from mechtask.cli.probe_options import add_role_option, add_sweep_options, given
 
 def add_options(parser: ArgumentParser) -> None:
     add_role_option(parser, default="template stopword content")
+    parser.add_argument("--against", metavar="ROLE", help="one of the roles, to compare with")
     add_sweep_options(parser, default_layers="all")
 
 
 def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
-    chosen = given(options, "roles sweeps layers window metric")
+    chosen = given(options, "roles against sweeps layers window metric")
     return [mt.layer_effects(model, task, **chosen, **run)]
 
 

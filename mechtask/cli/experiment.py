@@ -23,6 +23,8 @@ class Experiment:
     sample_size: tuple[int, int] = (3, 30)
     """Seeds and examples for a run on the sample tasks, which should take under two minutes."""
     sample_tasks: Sequence[str] | None = None
+    sweeps_shots: bool = False
+    """Whether the probe takes all of `--shots` at once, as `options.sweep`."""
 
     def main(self, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
         parser = self._parser(program)
@@ -40,7 +42,9 @@ class Experiment:
         add("--paper", action="store_true", help="the six tasks at 15 seeds and 500 examples")
         add("--seeds", type=shared.positive, metavar="N", help="draws of demonstrations")
         add("--examples", type=shared.positive, metavar="N", help="test examples per seed")
-        add("--shots", type=int, nargs="+", default=[4], metavar="N", help="default: 4")
+        parser.set_defaults(shots=[4])
+        dest, default = ("sweep", "a range of them") if self.sweeps_shots else ("shots", "4")
+        add("--shots", dest=dest, type=int, nargs="+", metavar="N", help=f"default: {default}")
         add("--balanced", action="store_true", help="draw every class alike")
         add("--out", default="results", metavar="DIR", help="store and report (default: results)")
         shared.add_engine_option(parser)

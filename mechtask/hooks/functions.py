@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from mechtask.errors import MechtaskError
 from mechtask.hooks.part import (
@@ -49,7 +49,13 @@ class Function(Part):
 
     def hooks(self, model: ModelOutline, locate: Locate) -> list[Hook]:
         def call(activation: Tensor, site: Site) -> Tensor | None:
-            return _guarded(self.function, activation, site.name, site)
+            result = _guarded(self.function, activation, site.name, site)
+            # A float32 tensor in the function would otherwise widen a 16-bit model's activations.
+            return (
+                result.to(activation)
+                if result is not None and result.is_floating_point()
+                else result
+            )
 
         return [sited(name, call, locate) for name in hook_points(self.point, self.layers, model)]
 
@@ -97,6 +103,8 @@ def _guarded(
 
     try:
         result = function(activation, *args, **kwargs)
+    except OutOfMemoryError:
+        raise  # the engine tries a smaller batch
     except Exception as error:
         raise failure(f"raised {type(error).__name__}: {error}") from error
     if result is None or (isinstance(result, Tensor) and result.shape == activation.shape):

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechtask.engine.batches import in_batches
 from mechtask.engine.labels import LabelReadout
 from mechtask.engine.prefixes import Prefixes
 from mechtask.engine.readout import Batch
@@ -152,16 +153,17 @@ class Classifier:
                 )
         if _fingerprint(self._model) != self._weights:
             self._read_demos(backend, Prefixes())
-        found, waiting = {}, sorted(layouts, key=lambda layout: len(layout.prompt))
-        while waiting:
-            size = max(backend.token_budget // (len(waiting[-1].prompt) - length), 1)
-            waiting, taken = waiting[:-size], waiting[-size:]
-            batch = Batch(backend, self._state, taken, self._encoder)
+        found = {}
+
+        def read(taken: list[int]) -> None:
+            batch = Batch(backend, self._state, [layouts[i] for i in taken], self._encoder)
             ((_, rows),) = LabelReadout().read(batch, [Intervention()])
-            for layout, row in zip(taken, rows, strict=True):
+            for i, row in zip(taken, rows, strict=True):
                 logprobs = dict(zip(self._task.labels, row["logprobs"].tolist(), strict=True))
-                found[layout] = Classification(row["choice"], row["prediction"], logprobs)
-        return [found[layout] for layout in layouts]
+                found[i] = Classification(row["choice"], row["prediction"], logprobs)
+
+        in_batches(backend, self._state, layouts, read)
+        return [found[i] for i in range(len(layouts))]
 
     def _layouts(self, queries: Mapping[str, Any]) -> list[Layout]:
         rows = {name: _as_row(self._task, name, query) for name, query in queries.items()}

@@ -12,6 +12,7 @@ import pandas as pd
 
 from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import keep
+from mechtask.hooks.part import Indices, as_indices
 from mechtask.models.lens import Model
 from mechtask.prompts.selectors import DEMOS, Selector
 from mechtask.results import figures
@@ -33,7 +34,7 @@ def compression(
     task: Task,
     keeps: Sequence[Selector | str] = ("temp", "temp+stop"),
     *,
-    sweep: Sequence[int] | None = None,
+    shots: Indices = None,
     rules: Sequence[Rule] = RULES,
     timed: int = 16,
     base: Condition | None = None,
@@ -41,12 +42,12 @@ def compression(
 ) -> list[Finding]:
     """Accuracy, cache size and, on `timed` queries unless that is 0, time per query.
 
-    Each of `keeps` sets a budget, and each of `rules` fills it. `sweep` holds numbers of shots:
+    Each of `keeps` sets a budget, and each of `rules` fills it. `shots` may be several numbers:
     by default those from 4 to 64 that the task has rows for.
     """
     probe = _checked(Probe.of(model, task, base, **run))
-    possible = [shots for shots in SWEEP if shots <= len(probe.draws.given_demos or task.train)]
-    sweep = sorted(set(sweep or possible or SWEEP))
+    possible = [count for count in SWEEP if count <= len(probe.draws.given_demos or task.train)]
+    sweep = as_indices(shots, "shots") or possible or SWEEP
     listed = [keeps] if isinstance(keeps, str | Selector) else keeps
     budgets = {str(each): as_kept(each) for each in listed}
     measured, rows = _measure(probe, sweep, budgets, rules)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mechtask.engine.divergence import OutcomeReadout
 from mechtask.errors import MechtaskError
-from mechtask.hooks.intervention import keep
+from mechtask.hooks.intervention import HIDEABLE, keep
 from mechtask.hooks.part import Indices, as_indices
 from mechtask.models.lens import Model
 from mechtask.prompts.prompt import Prompt
@@ -22,7 +22,7 @@ from mechtask.run.condition import Condition
 from mechtask.studies.found import Found
 from mechtask.studies.keeps import kept
 from mechtask.studies.probe import Measured, Probe, counted, mean_shares
-from mechtask.studies.pruning import HIDEABLE, divergences, search
+from mechtask.studies.pruning import divergences, search
 from mechtask.studies.spare_rows import on_spare_rows
 from mechtask.tasks.task import Task
 
@@ -56,7 +56,7 @@ def find_tokens(
 ) -> Selector:
     """The search alone, by default for seed 0: a selector of `tokens` demonstration tokens."""
     probe = Probe.of(model, task, base, **{"seeds": 1} | run)
-    prompts = [probe.prompt(seed) for seed in probe.draws.seeds]
+    prompts = probe.prompts
     (found, *_) = _choose(probe, prompts, _budgets(prompts, tokens, ()), training_rows).values()
     return found
 
@@ -66,7 +66,7 @@ def discover(
     task: Task,
     *,
     tokens: Indices = None,
-    shares: Sequence[float] | None = None,
+    shares: float | Sequence[float] | None = None,
     training_rows: int = TRAINING_ROWS,
     base: Condition | None = None,
     **run: Any,
@@ -78,8 +78,9 @@ def discover(
     if tokens is not None and shares is not None:
         raise MechtaskError("Give the budgets as tokens or as shares, not both.")
     probe = Probe.of(model, task, base, **run)
-    prompts = [probe.prompt(seed) for seed in probe.draws.seeds]
-    budgets = _budgets(prompts, tokens, (1, 0.5, 0.25) if shares is None else shares)
+    prompts = probe.prompts
+    shares = (1, 0.5, 0.25) if shares is None else shares
+    budgets = _budgets(prompts, tokens, shares if isinstance(shares, Iterable) else [shares])
     choices = _choose(probe, prompts, budgets, training_rows)
     found = {budget: choices["discovered", budget.name] for budget in budgets}
     choices |= {("temp", ""): kept("temp"), _RIVAL: kept("temp+stop")}

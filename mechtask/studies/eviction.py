@@ -12,7 +12,7 @@ from jaxtyping import Bool
 from mechtask.engine.labels import LabelReadout
 from mechtask.engine.readout import Batch, Scores
 from mechtask.errors import MechtaskError
-from mechtask.hooks.intervention import Intervention
+from mechtask.hooks.intervention import HIDEABLE, Intervention
 from mechtask.models.attention import KeysAndValues
 from mechtask.models.backend import Backend, State
 from mechtask.models.backends import backends_of, carries_users_code
@@ -21,12 +21,10 @@ from mechtask.models.lens import Model
 from mechtask.models.packing import ABSENT
 from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import Prompt
-from mechtask.prompts.selectors import DEMOS, FIRST, MARKUP, Mask, Selector
+from mechtask.prompts.selectors import Mask, Selector
 
 Rule = Literal["roles", "random", "recent", "key-norm"]
 RULES: tuple[Rule, ...] = ("roles", "random", "recent", "key-norm")
-
-_EVICTABLE = DEMOS - FIRST - MARKUP  # what `keep` may hide
 
 
 def chosen_by(rule: Rule, budget: Selector) -> Selector:
@@ -42,7 +40,7 @@ class _AsMany(Selector):
     rule: Rule
 
     def pick(self, prompt: Prompt, scope: Mask) -> Mask:
-        pool = np.flatnonzero(_EVICTABLE.pick(prompt, scope))[::-1]
+        pool = np.flatnonzero(HIDEABLE.pick(prompt, scope))[::-1]
         if self.rule == "random":
             pool = np.random.RandomState(prompt.seed).permutation(pool)
         count = self.budget.pick(prompt, scope)[pool].sum()
@@ -78,7 +76,7 @@ def evicted(
     history = np.full(length, ABSENT)
     history[kept] = np.arange(len(kept))
     # All later tokens see every slot, so a slot may hold another position in each head.
-    evictable = layout.mask(_EVICTABLE)[:length]
+    evictable = layout.mask(HIDEABLE)[:length]
     stores = [
         _shortest_keys(store, evictable, len(kept)) if by_key_norm else store[kept]
         for store in full.memory.stores

@@ -15,13 +15,14 @@ from mechtask.results.records import Finding
 from mechtask.run.condition import Condition, as_condition
 from mechtask.studies.keeps import keeping
 from mechtask.studies.probe import Probe, change_in, mean_shares, means
-from mechtask.studies.sweeps import Roles, layer_spans, named_roles, role_selector
+from mechtask.studies.sweeps import Roles, layer_spans, role_selector
 from mechtask.tasks.task import Task
 
 Flows = Sequence[tuple[str | Selector, str | Selector]]
 """Each is a source, and the tokens that may no longer attend to it."""
 
 FLOWS: Flows = (("content", "template"), ("content", "label"), ("content", "stopword"))
+_ANCHORS = ("label", "stopword")
 
 
 def flow_effects(
@@ -40,9 +41,13 @@ def flow_effects(
     """Cuts each flow in the spans of layers that `layer_effects` uses."""
     probe = Probe.of(model, task, base, **run)
     metric = probe.metric(metric)
+    if not all(isinstance(flow, tuple | list) and len(flow) == 2 for flow in flows):
+        raise MechtaskError('Give the flows as a list of pairs, as in [("content", "label")].')
     named = {f"{keys} → {rows}": (role_selector(keys), role_selector(rows)) for keys, rows in flows}
     if not named or len(named) < len(flows):
         raise MechtaskError("Give at least one flow, and no two that print alike.")
+    if flows is FLOWS:
+        named = {n: named[n] for n in probe.acting({n: knockout(*f) for n, f in named.items()})}
     spans = layer_spans(model.cfg.n_layers, sweeps, layers, window)
     cells = {
         (flow, sweep, layer): knockout(keys, rows, layers=span)
@@ -86,7 +91,7 @@ def stopword_gathering(
 def saliency(
     model: Model,
     task: Task,
-    roles: Roles = ("label", "stopword"),
+    roles: Roles = _ANCHORS,
     *,
     metric: str | None = None,
     base: Condition | None = None,
@@ -96,7 +101,8 @@ def saliency(
 
     The column `saliency` is a flow's mean per pair of tokens, and `estimate` its share.
     """
-    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
+    probe = Probe.of(model, task, base, **run)
+    named = probe.roles(roles, _ANCHORS)
     metric, anchors = probe.metric(metric), tuple(named.values())
     measured = probe.differentiate(Gold(metric), Saliency(anchors), watching=anchors)
     axes = {"role": list(named), "flow": Saliency.FLOWS, "layer": range(model.cfg.n_layers)}

@@ -17,7 +17,7 @@ from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Measured, Probe, change_in, counted, means
 from mechtask.studies.spare_rows import on_spare_rows
-from mechtask.studies.sweeps import ROLES, Roles, named_roles
+from mechtask.studies.sweeps import ROLES, Roles
 from mechtask.tasks.task import Task
 
 _AXES = ["role", "layer", "head"]
@@ -36,8 +36,8 @@ def head_effects(
     **run: Any,
 ) -> Finding:
     """Hides each role from the query in one head at a time."""
-    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
-    metric = probe.metric(metric)
+    probe = Probe.of(model, task, base, **run)
+    metric, named = probe.metric(metric), probe.roles(roles, ROLES)
     layers = existing(as_indices(layers, "layers"), model.cfg.n_layers, "layer")
     heads = existing(as_indices(heads, "heads"), model.cfg.n_heads, "head")
     # Layer by layer, so that neighbours share the residual up to theirs.
@@ -61,7 +61,7 @@ def estimate_heads(
     """The whole of `head_effects` to first order, from one backward pass per batch."""
     probe = Probe.of(model, task, base, **run)
     metric = probe.metric(metric)
-    measured, frame = _estimate(probe, named_roles(roles), metric)
+    measured, frame = _estimate(probe, probe.roles(roles, ROLES), metric)
     return probe.report(
         measured,
         "heads estimated",
@@ -87,8 +87,8 @@ def check_heads(
     """Knocks out the `top` largest estimates exactly, on as many other seeds and examples."""
     if top < 1:
         raise MechtaskError(f"top= takes a number from 1 up, not {top}.")
-    probe, named = Probe.of(model, task, base, **run), named_roles(roles)
-    metric, draws = probe.metric(metric), probe.draws
+    probe = Probe.of(model, task, base, **run)
+    metric, named, draws = probe.metric(metric), probe.roles(roles, ROLES), probe.draws
     picking, estimates = _estimate(probe, named, metric)
     picked = estimates.loc[estimates["estimate"].abs().nlargest(top).index]
 

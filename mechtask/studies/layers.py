@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import knockout
 from mechtask.hooks.part import Indices
 from mechtask.models.lens import Model
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Probe, change_in
-from mechtask.studies.sweeps import ROLES, Roles, layer_spans, named_roles
+from mechtask.studies.sweeps import ROLES, Roles, layer_spans
 from mechtask.tasks.task import Task
 
 
@@ -21,29 +22,41 @@ def layer_effects(
     sweeps: str | Sequence[str] = ("from", "up_to"),
     layers: Indices = None,
     window: int = 5,
+    against: str | None = None,
     metric: str | None = None,
     base: Condition | None = None,
     **run: Any,
 ) -> Finding:
     """Hides each role from the query, in a span of layers for each of `layers`.
 
-    `sweeps` are `from` (that layer and all later ones), `up_to`, `window` and `single`.
+    `sweeps` are `from` (that layer and all later ones), `up_to`, `window` and `single`. Effects are
+    paired differences from hiding nothing, or from hiding the one of `roles` that `against` names.
     """
     probe = Probe.of(model, task, base, **run)
-    metric = probe.metric(metric)
+    metric, named = probe.metric(metric), probe.roles(roles, ROLES)
+    if against is not None and (against not in named or len(named) < 2):
+        raise MechtaskError(f"against= names one of two or more roles, and they are {list(named)}.")
     spans = layer_spans(model.cfg.n_layers, sweeps, layers, window)
     cells = {
         (role, sweep, layer): knockout(selector, layers=span)
-        for role, selector in named_roles(roles).items()
+        for role, selector in named.items()
         for (sweep, layer), span in spans.items()
     }
-    measured = probe.measure({None: None, **cells})
+    axes = ["role", "sweep", "layer"]
+    if against is None:
+        measured = probe.measure({None: None, **cells})
+        frame = measured.effects(axes, metric)
+    else:
+        measured = probe.measure(cells)
+        frame = measured.effects(axes, metric, lambda cell: (against, *cell[1:]))
+    baseline = "nothing" if against is None else f"{against} in the same layers"
     return probe.report(
         measured,
         "layers",
-        "Hiding a role, by layer",
-        "Each role is hidden from the query in a span of layers, and compared with hiding nothing.",
-        measured.effects(["role", "sweep", "layer"], metric),
+        f"Hiding a role{'' if against is None else f' rather than {against}'}, by layer",
+        "Each role is hidden from the query in a span of layers, and compared with hiding "
+        f"{baseline}.",
+        frame,
         "lines",
         x="layer",
         series="role",

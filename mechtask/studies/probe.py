@@ -6,8 +6,9 @@ frame = measured.effects(["role", "layer"], probe.metric())
 return probe.report(measured, "layers", "Title", "Caption.", frame, "lines", x="layer", unit="...")
 """
 
+import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -22,10 +23,11 @@ from mechtask.engine.gradients import GradientReadout, Objective, Reduction, Wat
 from mechtask.engine.readout import Readout
 from mechtask.errors import MechtaskError
 from mechtask.hashing import digest
-from mechtask.hooks.intervention import Intervention
+from mechtask.hooks.intervention import Intervention, knockout
 from mechtask.models.lens import Model
 from mechtask.models.outline import encoder_of, outline_of
 from mechtask.prompts.build import PromptBuilder
+from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import Prompt
 from mechtask.prompts.selectors import Selector
 from mechtask.results import figures
@@ -36,6 +38,7 @@ from mechtask.results.store import Store
 from mechtask.run.condition import Condition, as_condition
 from mechtask.run.draws import DEFAULT_SHOTS, Draws
 from mechtask.run.evaluate import evaluate
+from mechtask.studies.sweeps import Roles, named_roles
 from mechtask.tasks.task import Task
 
 _SAMPLING = ("seeds", "examples", "shots", "balanced", "demos", "queries")
@@ -59,19 +62,21 @@ class Measured:
         values = np.array(rows[column].tolist(), dtype=float)
         return values.reshape(rows["seed"].nunique(), -1, *values.shape[1:])
 
-    def effects(self, axes: Sequence[str], metric: str, baseline: Hashable = None) -> pd.DataFrame:
-        """A row per key but the baseline's. Keys are tuples, with a value for each of `axes`.
+    def effects(
+        self, axes: Sequence[str], metric: str, baseline: Callable[[Any], Hashable] = lambda _: None
+    ) -> pd.DataFrame:
+        """A row per key that is not its own baseline. Keys are tuples of values of `axes`.
 
         `estimate` is the paired change in `metric`. `accuracy` and its change stand beside it.
         """
         figures.check_metric(self.results.frame, metric)
-        before = self.rows(baseline)
+        pairs = {k: (self.rows(k), self.rows(baseline(k))) for k in self.names if k != baseline(k)}
         return pd.DataFrame(
             dict(zip(axes, key, strict=True))
             | figures.interval(figures.difference_of(rows, before, metric))
             | figures.interval(figures.mean_of(rows, "accuracy"), "accuracy")
             | figures.interval(figures.difference_of(rows, before, "accuracy"), "accuracy_change")
-            for key, rows in ((key, self.rows(key)) for key in self.names if key != baseline)
+            for key, (rows, before) in pairs.items()
         )
 
     @cached_property
@@ -111,8 +116,30 @@ class Probe:
         answers.check(self.draws.queries)
         return answers
 
-    def prompt(self, seed: int) -> Prompt:
-        """A seed's prompt for the first example."""
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        """Each seed's prompt for the first example."""
+        return [self._prompt(seed) for seed in self.draws.seeds]
+
+    def roles(self, roles: Roles, default: Roles) -> dict[str, Selector]:
+        """By name. Those of the default that the task lacks, such as stopwords, are left out."""
+        named = named_roles(roles)
+        if roles is default:
+            return {n: named[n] for n in self.acting({n: knockout(s) for n, s in named.items()})}
+        return named
+
+    def acting(self, cuts: Mapping[str, Intervention]) -> list[str]:
+        """The names of those that change some seed's prompt, with a warning for each other one."""
+        layouts = list(map(Layout, self.prompts))
+        acting = [n for n, cut in cuts.items() if any(map(cut.parts[0].acts_on, layouts))]
+        if not acting:
+            raise MechtaskError(f"The prompts have no {', no '.join(cuts)}. Use more shots.")
+        for name in cuts:
+            if name not in acting:
+                warnings.warn(f"Leaving out {name!r}: {self.task.name} has none.", stacklevel=3)
+        return acting
+
+    def _prompt(self, seed: int) -> Prompt:
         model, demos = self.model, self.draws.demos(seed, self.base.shots)
         builder = PromptBuilder(
             encoder_of(model), outline_of(model), self.task, self.base.variant, demos, seed
@@ -195,12 +222,10 @@ class Probe:
 
 
 def means(
-    values: Float[np.ndarray, "seed example *rest"],
-    axes: Mapping[str, Sequence[Any]],
-    bounds: tuple[float, float] | None = None,
+    values: Float[np.ndarray, "seed example *rest"], axes: Mapping[str, Sequence[Any]]
 ) -> pd.DataFrame:
     """A row per combination of `axes`, which label the rest of `values`, flattened or not."""
-    mean = crossed_mean(values.reshape(*values.shape[:2], -1), bounds)
+    mean = crossed_mean(values.reshape(*values.shape[:2], -1))
     frame = pd.DataFrame(list(product(*axes.values())), columns=list(axes))
     return frame.assign(estimate=mean.estimate, low=mean.low, high=mean.high)
 

@@ -11,16 +11,14 @@ from jaxtyping import Float, Int
 from mechtask.engine.divergence import Closeness, OutcomeReadout, divergence
 from mechtask.engine.gradients import Gold
 from mechtask.engine.reductions import TokenEffects
-from mechtask.hooks.intervention import Intervention, keep
+from mechtask.hooks.intervention import HIDEABLE, Intervention, keep
 from mechtask.prompts.prompt import Prompt
-from mechtask.prompts.selectors import DEMOS, FIRST, MARKUP
 from mechtask.run.progress import progress_bar
 from mechtask.studies.found import Found
 from mechtask.studies.probe import Measured, Probe
 
 Positions = Int[np.ndarray, " token"]
 
-HIDEABLE = DEMOS - FIRST - MARKUP
 _SURVIVING = 0.7  # at least, of a round's tokens: first-order effects hold only for small steps
 _ROUNDING = 1e-8  # nats of divergence
 
@@ -35,8 +33,7 @@ class Search:
 
 def search(probe: Probe, budgets: Iterable[int]) -> Search:
     """`probe` has one seed, and the rows to choose on as its queries."""
-    (seed,) = probe.draws.seeds
-    prompt, shown = probe.prompt(seed), probe.run.get("progress")
+    (prompt,), shown = probe.prompts, probe.run.get("progress")
     sizes = _rounds(HIDEABLE.count(prompt), budgets)
     quiet = replace(probe, run={**probe.run, "progress": False})
     with progress_bar(f"{probe.task.name}, rounds", len(sizes), shown) as advance:

@@ -22,7 +22,7 @@ from mechtask.prompts.prompt import ModelOutline
 from mechtask.prompts.selectors import LAST, Selector, as_selector
 from mechtask.results.results import Results
 from mechtask.studies.probe import Probe
-from mechtask.studies.reading_recorder import Gauge, Measured, Recorder, Rows
+from mechtask.studies.reading_recorder import Gauge, Recorder, Rows, Stretch
 from mechtask.tasks.task import Task
 
 
@@ -133,7 +133,7 @@ class _GaugeReadout:
             pairs = zip(scores, batch.layouts, strict=True)
             yield index, [row | self._columns(layout, stretches(layout)) for row, layout in pairs]
 
-    def _columns(self, layout: Layout, stretches: list[Measured]) -> Scores:
+    def _columns(self, layout: Layout, stretches: list[Stretch]) -> Scores:
         def counts(selectors: Sequence[Selector]) -> Int[Tensor, " selector"]:
             return torch.tensor([int(layout.mask(s)[:-1].sum()) for s in selectors])
 

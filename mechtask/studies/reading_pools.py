@@ -1,6 +1,6 @@
 """Collects the activations that mean ablation, resampling and patching put in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -40,7 +40,9 @@ def collect(
     The sample has 256 tokens by default, or all of them if there is one prompt. Position 0 and
     chat markup are left out unless `FIRST` or `MARKUP` is named.
     """
-    layouts = [Layout(p) for p in ([prompts] if isinstance(prompts, Prompt) else prompts)]
+    layouts = [Layout(p) for p in (prompts if isinstance(prompts, Iterable) else [prompts])]
+    if not all(isinstance(layout.prompt, Prompt) for layout in layouts):
+        raise MechtaskError("mt.collect takes prompts, as from mt.build_prompts(model, task).")
     spared = as_selector(selector).sparing(FIRST, MARKUP)
     counts = [int(layout.mask(spared)[:-1].sum()) for layout in layouts]
     total = sum(counts)

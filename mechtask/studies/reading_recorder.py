@@ -20,7 +20,7 @@ from mechtask.prompts.prompt import ModelOutline
 from mechtask.prompts.selectors import FIRST, Selector
 
 Rows = Bool[np.ndarray, "batch row"]
-Measured = dict[str, Tensor]
+Stretch = dict[str, Tensor]
 """What a gauge made of a stretch of one prompt, by hook point."""
 
 
@@ -82,18 +82,18 @@ class _Observed(Intervention):
 @dataclass
 class Recorder:
     gauge: Gauge
-    _prefix: dict[object, Measured] = field(default_factory=dict)
+    _prefix: dict[object, Stretch] = field(default_factory=dict)
 
     def observing(
         self, batch: Batch, intervention: Intervention
-    ) -> tuple[Intervention, Callable[[Layout], list[Measured]]]:
+    ) -> tuple[Intervention, Callable[[Layout], list[Stretch]]]:
         """What to run the batch under, and what then gives each prompt's stretches, in order."""
         start = batch.state.lengths[0]
         before = self._in_prefix(batch, intervention, start)
         observed, found = self._observed(batch, intervention, start)
-        return observed, lambda layout: [*before, found[layout]]
+        return observed, lambda layout: [*before, found[_which(layout)]]
 
-    def _in_prefix(self, batch: Batch, intervention: Intervention, length: int) -> list[Measured]:
+    def _in_prefix(self, batch: Batch, intervention: Intervention, length: int) -> list[Stretch]:
         """The engine has run the prefix unobserved, so it is run once more if it is read."""
         layout = batch.layouts[0]
         if not any(layout.mask(selector)[:length].any() for selector in self.gauge.watched):
@@ -104,25 +104,31 @@ class Recorder:
         if key not in self._prefix:
             observed, found = self._observed(batch, intervention, 0)
             batch.backend.extend(State(), [layout], [ids], observed)
-            self._prefix = {key: found[layout]}
+            self._prefix = {key: found[_which(layout)]}
         return [self._prefix[key]]
 
     def _observed(
         self, batch: Batch, intervention: Intervention, start: int
-    ) -> tuple[Intervention, dict[Layout, Measured]]:
-        found: dict[Layout, Measured] = defaultdict(dict)
+    ) -> tuple[Intervention, dict[object, Stretch]]:
+        found: dict[object, Stretch] = defaultdict(dict)
 
         def observe(activation: Tensor, site: Site) -> None:
             layouts, positions = site.window.layouts, site.row_positions
             ends = np.array([[len(layout.prompt)] for layout in layouts])
             rows = (start <= positions) & (positions < ends)
             # Later passes are for answers' tokens, even where they hold the prompt's again.
-            new = np.logical_and(rows.any(1), [site.name not in found[each] for each in layouts])
+            stretches = [found[_which(layout)] for layout in layouts]
+            new = np.logical_and(rows.any(1), [site.name not in each for each in stretches])
             if new.any():
                 measured = self.gauge.measure(activation.detach(), site, rows)
-                for layout, is_new, values in zip(layouts, new, measured, strict=True):
+                for stretch, is_new, values in zip(stretches, new, measured, strict=True):
                     if is_new:
-                        found[layout][site.name] = values.cpu()
+                        stretch[site.name] = values.cpu()
 
         names = self.gauge.names(batch.layouts[0].prompt.model)
         return _Observed(intervention.parts, tuple((name, observe) for name in names)), found
+
+
+def _which(layout: Layout) -> object:
+    """Not the layout itself: a readout may run a copy of it that has other answers."""
+    return layout.prompt.seed, layout.prompt.ids.tobytes()

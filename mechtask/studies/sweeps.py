@@ -13,22 +13,14 @@ Roles = str | Selector | Sequence[str | Selector] | Mapping[str, str | Selector]
 ROLES = ("template", "stopword", "content")
 """The paper's three, which share out the demonstrations' tokens."""
 
-_ROLES = {
-    "template": s.TEMPLATE,
-    "stopword": s.STOPWORD,
-    "content": s.CONTENT,
-    "label": s.LABEL,
-    "indicator": s.INDICATOR,
-    "input_cue": s.INPUT_CUE,
-    "output_cue": s.OUTPUT_CUE,
-    "input_break": s.INPUT_BREAK,
-    "output_break": s.OUTPUT_BREAK,
-    "demos": s.DEMOS,
-    "instruction": s.INSTRUCTION,
-    "query": s.QUERY,
-    "markup": s.MARKUP,
-    "first": s.FIRST,
-    "last": s.LAST,
+_SELECTORS = (
+    "template stopword content label indicator input_cue output_cue input_break output_break "
+    "demos instruction query first last"
+)
+_ROLES: dict[str, Selector] = {name: getattr(s, name.upper()) for name in _SELECTORS.split()} | {
+    "markup": s.MARKUP | s.query(s.MARKUP),
+    "first_demo": s.demo(0),
+    "last_demo": s.demo(-1),
 }
 
 

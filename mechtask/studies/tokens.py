@@ -34,9 +34,9 @@ def token_effects(
     probe = Probe.of(model, task, base, **{"seeds": 1, "examples": 1} | _given(run))
     if len(probe.draws.seeds) > 1:
         raise MechtaskError("Tokens differ from seed to seed. Name one, as in seeds=[3].")
-    metric, prompt = probe.metric(metric), probe.prompt(probe.draws.seeds[0])
+    metric, prompt = probe.metric(metric), probe.prompts[0]
     shown = len(prompt) if len(probe.draws.queries) == 1 else prompt.query_start
-    hideable = np.flatnonzero(~(FIRST | MARKUP).mask(prompt)[:shown]).tolist()
+    hideable = np.flatnonzero(positions(range(shown)).sparing(FIRST, MARKUP).mask(prompt)).tolist()
     if not hideable:
         raise MechtaskError("No token comes before the query. Add shots, or use one example.")
     if exact:

@@ -18,6 +18,7 @@ from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import ModelOutline
 from mechtask.prompts.variant import Variant
 from mechtask.tasks.task import Task
+from tests.hooks.stock import activation
 from tests.tiny import TEXTS, save_tiny, tiny_folder, tiny_tokenizer
 
 TASK = Task("pairs", "Name it.", ("text",), ("Review",), "Answer", (), frozenset({"the"}))
@@ -91,6 +92,18 @@ def test_every_path_decodes_as_plain_transformers(family, tmp_path):
         assert frame["correct"].tolist() == (frame["label"] == frame["prediction"]).tolist()
         assert frame[["choice", "choice_correct", "margin"]].isna().all(axis=None)
         np.testing.assert_allclose(frame["logprob"], logprobs, atol=1e-3)
+
+
+def test_answers_that_need_no_decoding_are_read_too(tmp_path):
+    taught(tmp_path, "llama")
+    model, given = mt.load_model(tmp_path), {"demos": ROWS[:2], "queries": ROWS}
+    found = mt.read(model, TASK, {"last": mt.LAST}, "resid_post", layers=1, **given)
+    assert found.results.frame["correct"].all()
+    expected = [
+        activation(model, prompt, "blocks.1.hook_resid_post")[-1]
+        for prompt in mt.build_prompts(model, TASK, **given)
+    ]
+    np.testing.assert_allclose(found.values["last"][0, :, 0], torch.stack(expected), atol=1e-3)
 
 
 def test_metrics_and_the_store(tmp_path):

@@ -124,7 +124,6 @@ def test_a_mean_over_the_batch_gets_its_whole_prompt_result():
     assert_as_stock(tiny(), mt.hook(MIDDLE, batch_mean), lambda prompt: doubled)
 
 
-@pytest.mark.xfail(reason="the two paths are compared on the first seed only", strict=True)
 def test_a_function_that_is_position_wise_only_on_the_first_prompts():
     """The first seed's demonstration lacks the word, so there the function does nothing."""
     model, task = tiny(), mt.load_task("sample-topics")
@@ -255,6 +254,29 @@ def test_a_broken_hook_is_named_and_leaves_the_model_clean(family, broken, messa
         assert torch.equal(model(tokens), before)
         assert calls == [1]
     assert not any(point.fwd_hooks for point in model.hook_dict.values())
+
+
+def test_a_float32_result_serves_a_16_bit_model():
+    model, shift = tiny(dtype="bfloat16"), torch.ones(32)
+
+    def shifted(residual, site):
+        return residual + shift * site.at(mt.LABEL)
+
+    own = scores(model, mt.hook("resid_pre", shifted, layers=1, per_position=True))
+    np.testing.assert_array_equal(own, scores(model, mt.add(mt.LABEL, shift, "resid_pre", 1)))
+
+
+def test_a_hook_that_runs_out_of_memory_gets_smaller_batches():
+    lengths = []
+
+    def greedy(residual, site):
+        if len(residual) > 1:
+            raise torch.OutOfMemoryError
+        lengths.append(residual.shape[1])
+
+    found = scores(tiny(), mt.hook("resid_pre", greedy, layers=1, per_position=True))
+    np.testing.assert_allclose(found, untouched(tiny()), atol=1e-4)
+    assert max(lengths) < min(map(len, prompts_of(tiny())))  # still on the shared prefix
 
 
 @pytest.mark.parametrize("per_position", [True, None])

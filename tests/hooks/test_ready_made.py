@@ -123,6 +123,11 @@ def test_mean_ablation(family):
     assert_as_stock(model, mt.mean(mt.LABEL, pool, layers=1), by_hand)
 
 
+def test_collect_asks_for_prompts():
+    with pytest.raises(mt.MechtaskError, match="build_prompts"):
+        mt.collect(tiny(), TASK, mt.LABEL, "resid_pre")
+
+
 def test_resampling_goes_by_seed_and_position():
     model = tiny()
     pool = mt.collect(model, prompts_of(model), mt.query(mt.CONTENT), "resid_pre", [1, 2])

@@ -1,13 +1,26 @@
 import numpy as np
 import pytest
 import torch
-from transformer_lens.pretrained.weight_conversions import convert_gpt2_weights
+from transformer_lens.pretrained.weight_conversions import (
+    convert_gpt2_weights,
+    convert_llama_weights,
+)
 from transformers import AutoTokenizer
 
 import mechtask as mt
 from mechtask.models.backends import backends_of
 from mechtask.models.lens import HookedTransformer, HookedTransformerConfig, TransformerBridge
-from tests.models.helpers import CUT, assert_agrees, edit_config, expected_scores, plain, scores
+from tests.models.helpers import (
+    CUT,
+    DEMOS,
+    QUERIES,
+    TASK,
+    assert_agrees,
+    edit_config,
+    expected_scores,
+    plain,
+    scores,
+)
 from tests.tiny import save_tiny, tiny_folder
 
 WINDOW = {"sliding_window": 12}
@@ -117,6 +130,21 @@ def test_a_users_processed_gpt2_hooked_transformer_is_taken_as_it_is():
     )
     model = HookedTransformer(cfg, tokenizer=AutoTokenizer.from_pretrained(folder))
     model.load_and_process_state_dict(convert_gpt2_weights(plain(folder), cfg))
+    assert_agrees(model, original)
+
+
+@pytest.mark.parametrize("bos", [False, True])
+def test_a_users_llama_gets_a_bos_only_if_its_checkpoint_adds_one(bos):
+    folder = tiny_folder(bos=bos)
+    original, own = plain(folder), AutoTokenizer.from_pretrained(folder)
+    settings = vars(mt.load_model(folder).cfg) | {"default_prepend_bos": True}
+    cfg = HookedTransformerConfig.from_dict(settings | {"tokenizer_prepends_bos": None})
+    model = HookedTransformer(cfg, tokenizer=AutoTokenizer.from_pretrained(folder))
+    model.load_state_dict(convert_llama_weights(original, cfg), strict=False)
+    prompt = mt.build_prompt(model, TASK, DEMOS, QUERIES[0])
+    assert model.to_tokens(prompt.text)[0, 0] == own.bos_token_id  # TransformerLens's habit
+    assert prompt.ids.tolist() == own.encode(prompt.text)
+    assert (prompt.ids == own.bos_token_id).sum() == bos
     assert_agrees(model, original)
 
 

@@ -175,7 +175,7 @@ def test_refusals(model):
 def test_the_study_reports_what_the_classifiers_do(model, tmp_path, monkeypatch):
     queries = [{**row, "label": label} for row in QUERIES for label in TASK.labels[:2]]
     run = {"demos": DEMOS, "queries": queries, "seeds": [3], "out": tmp_path}
-    accuracy, size, times = compression(model, TASK, "temp", sweep=[1, 2], **run)
+    accuracy, size, times = compression(model, TASK, "temp", shots=[1, 2], **run)
     stored = mt.load_results(tmp_path).logprobs.to_numpy()
     sizes = size.frame.set_index(["budget", "shots"])["estimate"]
     for row in accuracy.frame.itertuples():
@@ -193,7 +193,7 @@ def test_the_study_reports_what_the_classifiers_do(model, tmp_path, monkeypatch)
     assert (times.frame["estimate"] > 0).sum() == 4
 
     monkeypatch.delattr(FusedBackend, "_run")
-    resumed, _ = compression(model, TASK, "temp", sweep=[1, 2], timed=0, **run)
+    resumed, _ = compression(model, TASK, "temp", shots=[1, 2], timed=0, **run)
     assert resumed.frame.equals(accuracy.frame)
 
 
@@ -201,7 +201,7 @@ def test_the_study_reports_what_the_classifiers_do(model, tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("script", "options", "title"),
     [
-        ("kv_compression", ["--sweep", "2", "4"], "Size of the cache"),
+        ("kv_compression", ["--shots", "2", "4"], "Size of the cache"),
         ("generation", [], "Open answers"),
     ],
 )
@@ -209,3 +209,4 @@ def test_the_scripts_write_a_report(script, options, title, tmp_path):
     sizes = ["--seeds", "1", "--examples", "2", "--out", str(tmp_path)]
     main(["run", script, "--model", str(tiny_folder()), *sizes, *options])
     assert title in (tmp_path / "report.html").read_text()
+    assert all(set(each.frame["shots"]) == {2, 4} for each in mt.load_results(tmp_path).findings)

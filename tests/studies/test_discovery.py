@@ -86,7 +86,7 @@ def test_it_comes_close_to_exhaustive_search(model, task):
 
 def test_the_divergence_gradient_equals_a_finite_difference(model, task):
     probe, cut = Probe.of(model, task, seeds=1, examples=1, shots=1), mt.knockout(mt.CONTENT)
-    prompt = probe.prompt(0)
+    prompt = probe.prompts[0]
     position = int(np.flatnonzero(mt.LABEL.mask(prompt))[0])
     full = probe.measure({None: None}, OutcomeReadout()).grid("outcomes")
 

@@ -132,6 +132,42 @@ def test_layer_cells_equal_the_knockout_alone(model, task):
     assert row["accuracy_high"] == alone.estimate()["high"][0]
 
 
+def test_against_gives_the_paired_difference_between_roles(llama, task):
+    size, roles = SIZE | {"shots": 2}, ["first_demo", "last_demo"]
+    gap = mt.layer_effects(llama, task, roles, against="first_demo", sweeps="single", **size)
+    assert gap.frame["role"].tolist() == ["last_demo"] * 3
+    cuts = {str(i): mt.knockout(mt.demo(i), layers=1) for i in (0, 1)}
+    paired = mt.evaluate(llama, task, cuts, **size).compare("1", "0", "margin").iloc[0]
+    for column in ("estimate", "low", "high"):
+        assert cell(gap, layer=1)[column] == pytest.approx(paired[column], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("probe", "column"),
+    [
+        ("layer_effects", "role"),
+        ("estimate_heads", "role"),
+        ("saliency", "role"),
+        ("flow_effects", "flow"),
+    ],
+)
+def test_default_roles_that_a_task_lacks_are_left_out_aloud(llama, task, probe, column):
+    bare = replace(task, stopwords=frozenset())
+    with pytest.warns(UserWarning, match="Leaving out .*stopword"):
+        frame = getattr(mt, probe)(llama, bare, **ONE).frame
+    assert frame["estimate"].notna().all()
+    assert not frame[column].str.contains("stopword").any()
+
+
+def test_chat_markup_in_the_query_is_counted_and_never_hidden(llama, task):
+    chat = mt.Condition(chat=True, instruction=False)
+    attention = mt.attention_by_role(llama, task, base=chat, **ONE).frame
+    np.testing.assert_allclose(attention.groupby("layer")["estimate"].sum(), 1, atol=1e-5)
+    for exact in (True, False):
+        tokens = mt.token_effects(llama, task, exact=exact, base=chat, **ONE).frame
+        assert tokens["estimate"].isna().equals(tokens["role"] == "markup")
+
+
 def test_the_base_is_in_both_sides(llama, task):
     base = mt.Condition(cues="swap", shots=2, intervention=mt.knockout(mt.STOPWORD))
     finding = mt.layer_effects(llama, task, "label", sweeps="single", base=base, **SIZE)
@@ -175,6 +211,14 @@ def test_head_estimates_equal_finite_differences(model, task):
         row = cell(finding, role=role, layer=layer, head=head)
         assert row["estimate"] == pytest.approx(np.mean(slopes), rel=0.01, abs=1e-4)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.slow
+def test_gradients_pass_through_4_bit_layers(task):
+    model = mt.load_model(tiny_folder(), quantize="4bit")
+    (prompt,) = mt.build_prompts(model, task, **ONE)
+    row = cell(mt.estimate_heads(model, task, "content", **ONE), layer=0, head=2)
+    assert row["estimate"] == pytest.approx(slope(model, prompt, mt.CONTENT, [0], [2]), rel=0.02)
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
@@ -325,6 +369,9 @@ def test_a_finding_moves_with_its_runs(task, tmp_path, changed):
         ("estimate_heads", {"metric": "accuracy"}, "no gradient"),
         ("estimate_heads", {"roles": mt.words("zebra")}, "picks nothing"),
         ("flow_effects", {"flows": [("query", "label")]}, "picks nothing"),
+        ("layer_effects", {"against": "label"}, "one of two or more roles"),
+        ("layer_effects", {"shots": 0}, "Use more shots"),
+        ("flow_effects", {"flows": ("content", "label")}, "list of pairs"),
         ("token_effects", {"seeds": 2}, "Name one"),
     ],
 )
