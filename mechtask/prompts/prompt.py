@@ -10,24 +10,12 @@ from rich.console import Console
 from rich.text import Text
 from torch import Tensor
 
-from mechtask.prompts.roles import QUERY_PART, Role
+from mechtask.prompts.roles import QUERY_PART, ROLE_COLOURS, Role
 
 Answer = tuple[int, ...]
 """The tokens that an answer adds to a prompt."""
 
-_STYLES = {
-    Role.LABEL: "black on #f4a582",
-    Role.INDICATOR: "black on #e7b3e0",
-    Role.OUTPUT_CUE: "black on #92c5de",
-    Role.INPUT_CUE: "black on #c6e2f0",
-    Role.INPUT_BREAK: "black on #b8e0c2",
-    Role.OUTPUT_BREAK: "black on #7fc79a",
-    Role.CONTENT: "none",
-    Role.STOPWORD: "black on #fde38a",
-    Role.INSTRUCTION: "black on #dddddd",
-    Role.MARKUP: "white on #777777",
-    Role.BOS: "white on #444444",
-}
+_STYLES = {role: f"black on {ROLE_COLOURS[str(role)]}" for role in Role}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,20 @@ class Role(IntEnum):
         return self.name.lower()
 
 
+ROLE_COLOURS = {
+    "bos": "#bbbbbb",
+    "markup": "#cccccc",
+    "instruction": "#e6e6e6",
+    "input_cue": "#c6e2f0",
+    "input_break": "#b8e0c2",
+    "output_cue": "#92c5de",
+    "indicator": "#e7b3e0",
+    "label": "#f4a582",
+    "output_break": "#7fc79a",
+    "stopword": "#fde38a",
+    "content": "#faf7ee",
+}
+
 # A token's part is its demonstration's number, or one of these.
 PREAMBLE = -1
 QUERY_PART = -2

@@ -40,16 +40,15 @@ def check_metric(frame: pd.DataFrame, metric: str) -> None:
 
 
 def mean_of(rows: pd.DataFrame, metric: str) -> Estimate:
-    return crossed_mean(
-        _grid(_cells(rows), _values(rows, metric)), SHARE if metric in _SHARES else None
-    )
+    bounds = SHARE if _is_share(rows, metric) else None
+    return crossed_mean(_grid(_cells(rows), _values(rows, metric)), bounds)
 
 
 def difference_of(a: pd.DataFrame, b: pd.DataFrame, metric: str) -> Estimate:
     """`a` minus `b`, on the seeds and examples that both have."""
     cells, in_a, in_b = np.intersect1d(_cells(a), _cells(b), return_indices=True)
     grid = _grid(cells, _values(a, metric)[in_a] - _values(b, metric)[in_b])
-    return crossed_mean(grid, SHARE_DIFFERENCE if metric in _SHARES else None)
+    return crossed_mean(grid, SHARE_DIFFERENCE if _is_share(a, metric) else None)
 
 
 def same_cells(a: pd.DataFrame, b: pd.DataFrame) -> bool:
@@ -77,6 +76,10 @@ def describe(rows: pd.DataFrame, metrics: list[str]) -> dict[str, float]:
         "seeds": rows["seed"].nunique(),
         "examples": rows["example"].nunique(),
     }
+
+
+def _is_share(rows: pd.DataFrame, metric: str) -> bool:
+    return metric in _SHARES or pd.api.types.infer_dtype(rows[metric]) == "boolean"
 
 
 def _values(rows: pd.DataFrame, metric: str) -> Float[np.ndarray, " row"]:

@@ -41,7 +41,7 @@ def write_file(path: Path, table: pa.Table, **notes: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_file(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, dict[str, Any]]:
+def read_file(path: Path) -> tuple[pa.Table, dict[str, Any]]:
     """The table and the header that `write_file` wrote."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
@@ -51,7 +51,7 @@ def read_file(path: Path, columns: list[str] | None = None) -> tuple[pa.Table, d
                     f"{path} has format {header['format']}, and this mechtask reads format "
                     f"{FORMAT_VERSION}. Upgrade mechtask, or use another folder."
                 )
-            return file.read(columns, use_threads=False).replace_schema_metadata(), header
+            return file.read(use_threads=False).replace_schema_metadata(), header
     except (OSError, KeyError, pa.ArrowException) as error:
         raise MechtaskError(
             f"Cannot read {path} as a mechtask file ({error}). If it is damaged, delete it and "

@@ -1,6 +1,8 @@
 """From runs whose names are told apart to the frames that users see."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,8 @@ import pandas as pd
 from mechtask.results.versions import CELL, Part
 
 NAMES = ["model", "task", "condition"]
+_MAIN = ("accuracy", "difference")
+_PRINTING: dict[str, Any] = {"float_format": "{:.3f}".format, "na_rep": "-", "max_rows": 60}
 _TYPES = {
     "model": "str",
     "task": "str",
@@ -27,6 +31,22 @@ _TYPES = {
 }
 
 
+class Summary(pd.DataFrame):
+    """Prints its main columns, which pandas would be the first to leave out of a wide frame."""
+
+    def __repr__(self) -> str:
+        ends = {f"{name}_{end}": end for name in _MAIN for end in ("low", "high")}
+        main = self.filter(regex=f"^({'|'.join(_MAIN)})(_low|_high)?$|^p_holm$")
+        if self.empty or not {*NAMES, *_MAIN, "baseline"} <= set(self):
+            return super().__repr__()
+        blocks = [
+            f"{task} on {model}, differences from {rows['baseline'].iloc[0]}\n"
+            + rows[["condition", *main]].rename(columns=ends).to_string(index=False, **_PRINTING)
+            for (model, task), rows in self.groupby(["model", "task"], sort=False)
+        ]
+        return "\n\n".join([*blocks, f"[{len(self.columns)} columns in all: see .columns]"])
+
+
 def by_model_and_task(parts: Sequence[Part]) -> dict[tuple[str, str], list[Part]]:
     groups: dict[tuple[str, str], list[Part]] = {}
     for part in parts:
@@ -36,6 +56,14 @@ def by_model_and_task(parts: Sequence[Part]) -> dict[tuple[str, str], list[Part]
 
 def condition_order(parts: Sequence[Part]) -> list[str]:
     return list(dict.fromkeys(name for part in parts for name in part.run.conditions))
+
+
+def on_common_cells(parts: Sequence[Part]) -> list[Part]:
+    """One model and task's parts, cut to the seeds and examples planned for every condition."""
+    plan = pd.concat([part.plan[["condition", *CELL]] for part in parts]).drop_duplicates()
+    counts = plan.value_counts(CELL)
+    cells = counts[counts == plan["condition"].nunique()].index.to_frame(index=False)
+    return [replace(p, plan=p.plan.merge(cells), rows=p.rows.merge(cells)) for p in parts]
 
 
 def scored_rows(parts: Sequence[Part]) -> pd.DataFrame:

@@ -86,6 +86,10 @@ class Table:
     """The paper's table with these headings, where the run follows the paper's settings."""
     caption: str = ""
 
+    @property
+    def numbered_title(self) -> str:
+        return f"Table {self.paper_table}: {self.title}" if self.paper_table else self.title
+
 
 @dataclass(frozen=True, eq=False)
 class Finding:

@@ -14,6 +14,7 @@ from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Run, Table
 from mechtask.results.statistics import holm
 from mechtask.results.versions import Part, distinguish, version_of
+from mechtask.tasks.sheet import listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -98,6 +99,17 @@ class Results:
             parts = [kept for part in parts if (kept := part.only(conditions)).run.conditions]
         return Results(parts, self.tables, filter(wanted, self.findings))
 
+    def within(self, table: Table) -> "Results":
+        """A table's conditions, on the seeds and examples that were planned for all of them.
+
+        Tables share conditions, so a larger run of one table extends some rows of another.
+        """
+        names = list((table.rows | table.controls).values())
+        parts = [kept for part in self._parts if (kept := part.only(names)).run.conditions]
+        groups = frames.by_model_and_task(parts).values()
+        run = [group for group in groups if _has_table(frames.condition_order(group), table)]
+        return Results([part for group in run for part in frames.on_common_cells(group)], [table])
+
     def summary(self, baseline: str | None = None) -> pd.DataFrame:
         """A row per model, task and condition, with its paired accuracy difference from `baseline`.
 
@@ -119,7 +131,7 @@ class Results:
             ]
         columns = [*NAMES, *figures.describe(self.frame[:0], metrics), "baseline", *_DIFFERENCE]
         summary = _corrected(records, [*columns, "p", "p_holm", "same_cells"], ["model", "task"])
-        return summary.drop(columns="p")
+        return frames.Summary(summary.drop(columns="p"))
 
     def estimate(self, metric: str = "accuracy") -> pd.DataFrame:
         """`model, task, condition, estimate, low, high`."""
@@ -155,8 +167,8 @@ class Results:
             )
         if unlike := [" / ".join(names) for names in first | second if names not in alike]:
             warnings.warn(
-                f"Left out, since {a} and {b} were not both run on them with the same draws and "
-                f"settings: {', '.join(unlike)}.",
+                f"Left out: {listing(unlike, most=6)}, since {a} and {b} were not both run on "
+                "them with the same draws and settings.",
                 stacklevel=2,
             )
         pairs = {
@@ -180,7 +192,7 @@ class Results:
             | _contrast(conditions, name, baseline, metric)
             | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
             for (model, task), conditions in self._groups.items()
-            if _has_table(conditions, headings.values(), baseline)
+            if _has_table(conditions, table)
             for control, section in ((False, table.rows), (True, table.controls))
             for row, name in section.items()
             if len(conditions.get(name, ()))
@@ -238,9 +250,11 @@ def _check_name(kind: str, name: str, known: list[str]) -> None:
         raise MechtaskError(f"There is no {kind} {name!r}. Choose from {sorted(set(known))}.")
 
 
-def _has_table(conditions: dict[str, pd.DataFrame], names: Iterable[str], baseline: str) -> bool:
+def _has_table(conditions: Iterable[str], table: Table) -> bool:
     """Tables share baselines, so a baseline alone is no sign that this one was run on a task."""
-    return not conditions.keys().isdisjoint(set(names) - {baseline} or {baseline})
+    headings = table.rows | table.controls
+    others = set(headings.values()) - {headings[table.baseline]}
+    return not (others or set(headings.values())).isdisjoint(conditions)
 
 
 def _contrast(

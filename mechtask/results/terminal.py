@@ -14,12 +14,14 @@ from mechtask.results.records import Finding, Table
 from mechtask.results.results import Results
 
 _FINDING_ROWS = 20
-_HEADINGS = ("accuracy", "difference", "choice", "no\nlabel", "visible\ntokens")
+_CLOSED = {"choice_accuracy": ("choice", 100, "{:.1f}"), "non_label": ("no\nlabel", 100, "{:.1f}")}
+_OPEN = {"logprob": ("logprob\n(nats)", 1, "{:.2f}")}
+"""The metrics beside accuracy, each with its heading, scale and format."""
 
 
 def print_table(results: Results, table: Table, console: Console) -> None:
     """A block per model and task, with the controls below the table's own rows."""
-    console.print(_text(table.title, "bold"))
+    console.print(_text(table.numbered_title, "bold"))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some compared rows")  # they get a mark instead
         rows = results.table(table)
@@ -41,7 +43,7 @@ def print_table(results: Results, table: Table, console: Console) -> None:
         if names := [row for row, _ in headings if row not in set(block["row"])]:
             console.print(_text(f"No results: {'; '.join(names)}.", "yellow"))
     console.print()
-    console.print(_text(_legend(rows, table), "dim"))
+    console.print(_text(_legend(rows, table), "dim"), end="\n\n")
 
 
 def print_finding(finding: Finding, console: Console) -> None:
@@ -58,19 +60,21 @@ def print_finding(finding: Finding, console: Console) -> None:
     if len(rows) < len(finding.frame):
         which = "each line's lowest and highest" if finding.kind == "lines" else "furthest from 0"
         note += f" Shown: {len(rows)} of {len(finding.frame)} rows, {which}."
-    console.print(_text(note.strip(), "dim"))
+    console.print(_text(note.strip(), "dim"), end="\n\n")
 
 
 def _details(frame: pd.DataFrame) -> pd.DataFrame:
     details = pd.DataFrame(
-        dict(zip(NAMES, names, strict=True)) | describe(rows, ["choice_accuracy", "non_label"])
+        dict(zip(NAMES, names, strict=True)) | describe(rows, [*_CLOSED, *_OPEN])
         for names, rows in frame.groupby(NAMES)
     )
-    return details[[*NAMES, "choice_accuracy", "non_label", "majority", "seeds", "examples"]]
+    return details[[*NAMES, *_CLOSED, *_OPEN, "majority", "seeds", "examples"]]
 
 
 def _block(rows: pd.DataFrame, baseline: str) -> Grid:
-    grid = _grid([""], list(_HEADINGS))
+    metrics = _OPEN if rows["choice_accuracy"].isna().all() else _CLOSED
+    headings = [heading for heading, _, _ in metrics.values()]
+    grid = _grid([""], ["accuracy", "difference", *headings, "visible\ntokens"])
     for control, section in rows.groupby("control"):
         if control:
             grid.add_section()
@@ -83,8 +87,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
                 row["row"] + ("" if row["same_cells"] else " †"),
                 _interval("{:.1f}", *accuracy),
                 ("baseline" if row["row"] == baseline else _interval("{:+.1f}", *gap)) + mark,
-                _number(100 * row["choice_accuracy"], "{:.1f}"),
-                _number(100 * row["non_label"], "{:.1f}"),
+                *(_number(scale * row[name], form) for name, (_, scale, form) in metrics.items()),
                 _number(row["visible_tokens"], "{:.0f}"),
             )
             grid.add_row(*map(_text, cells))

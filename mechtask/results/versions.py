@@ -73,6 +73,17 @@ def version_of(names: pd.Series) -> pd.Series:
     return names.astype(str).str.extract(r" \[earlier (\d+)\]$", expand=False).fillna("")
 
 
+def earlier_notes(runs: Sequence[Run]) -> list[str]:
+    """Says which runs `distinguish` set apart, if any."""
+    names = pd.Series([name for run in runs for name in (run.model, run.task)], dtype=str)
+    earlier = ", ".join(names[version_of(names) != ""].unique())
+    note = (
+        "The folder also holds results from before a change of weights, data, template or "
+        f"settings. They stand apart as: {earlier}."
+    )
+    return [note] if earlier else []
+
+
 def _claims(part: Part) -> Claims:
     conditions, seeds, examples, keys = (part.plan[c].tolist() for c in ("condition", *CELL, "key"))
     cells = zip(conditions, seeds, examples, strict=True)

@@ -7,7 +7,17 @@ from mechtask.results.report.contents import gather
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.figure_one import MASKED_INK, PANELS
 from mechtask.results.report.prompts import cue_grids, prompt_views
-from tests.report.synthetic import NORMAL, ROWS, condition, run_of, table_of, together, whole_paper
+from tests.report.synthetic import (
+    NORMAL,
+    ROWS,
+    condition,
+    finding,
+    paper_table,
+    run_of,
+    table_of,
+    together,
+    whole_paper,
+)
 
 
 def contents_of(results):
@@ -153,7 +163,7 @@ def test_models_stand_side_by_side_with_paired_differences():
 def test_models_on_other_draws_are_not_paired():
     runs = [run_of({"normal": 0.5}, model=name, draws=name, examples=8) for name in "ab"]
     contents = contents_of(together(*runs))
-    assert "nothing pairs up" in contents.caveats[0]
+    assert "nothing pairs up" in contents.caveats[-1]
     assert len(contents.tables[0].grids) == 1
 
 
@@ -183,3 +193,36 @@ def test_a_table_off_the_papers_settings_is_not_set_beside_the_paper():
     contents = contents_of(results)
     assert [grid.title for grid in contents.tables[0].grids] == ["Study 3"]
     assert contents.claims.grids == []
+
+
+def test_a_larger_run_of_one_table_leaves_another_as_it_was():
+    chances = {NORMAL: 0.9, "Random_fixed": 0.6}
+    small = table_of(7, chances | {"Swap": 0.2}, seeds=2, examples=12)
+    large = run_of(
+        {condition(row): c for row, c in (chances | {"Random_nonfixed": 0.3}).items()},
+        seeds=4,
+        examples=12,
+    )
+    both, alone = contents_of(together(small, large, tables=[paper_table(8)])), contents_of(small)
+    for title in ("Table 7:", "Table 7, choice"):
+        assert grid_of(both, title) == grid_of(alone, title)
+    assert grid_of(both, "Table 7:").caption.endswith("Seeds: 2. Examples: 12.")
+    assert grid_of(both, "Table 8:").caption.endswith("Seeds: 4. Examples: 12.")
+    assert both.caveats == []
+    summary = both.summary.set_index("table")
+    assert summary.loc["Table 7"].equals(alone.summary.set_index("table"))
+    assert set(summary.loc["Table 8", "baseline"]) == {condition("Random_fixed")}
+    wanted = large.table(paper_table(8))[["difference", "p_holm"]].reset_index(drop=True)
+    assert summary.loc["Table 8", list(wanted)].reset_index(drop=True).equals(wanted)
+
+
+def test_results_from_before_a_change_are_explained():
+    runs = [run_of({"normal": 0.5}, draws=draws, examples=8) for draws in ("old", "new")]
+    (caveat,) = contents_of(together(*runs)).caveats
+    assert caveat.endswith("stand apart as: agnews [earlier 1].")
+
+
+def test_a_probes_spare_rows_are_not_listed_as_a_run():
+    runs = [run_of({"probe:0": 0.5}, task=task, examples=4) for task in ("agnews", "spare")]
+    grid = grid_of(contents_of(together(*runs, findings=[finding("bars")])), "Runs")
+    assert list(cells(grid)) == ["AGNews"]

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from IPython.core.formatters import DisplayFormatter
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from mechtask.errors import MechtaskError
@@ -114,3 +115,15 @@ def test_a_report_needs_neither_torch_nor_pyplot():
         "print({'torch', 'matplotlib.pyplot'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("dpi", [72, 100, 110])
+def test_a_long_token_stays_in_its_place(dpi):
+    frame = pd.DataFrame({"token": ["M" * 60], "estimate": [0]})
+    figure = plot_finding(replace(finding("tokens"), frame=frame))
+    figure.set_dpi(dpi)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    (_, top), (end, bottom) = figure.axes[0].transData.transform([(59, 0), (60, 1)])
+    line = np.asarray(canvas.buffer_rgba())[::-1][int(bottom) : int(top), :, 0]
+    assert np.flatnonzero((line < 160).any(0)).max() == pytest.approx(end, abs=3)

@@ -159,3 +159,19 @@ def test_select_narrows_and_reorders():
 def test_unknown_names_list_the_known(call, known):
     with pytest.raises(MechtaskError, match=f"nope.*{known}"):
         call(results_of())
+
+
+def test_a_column_of_flags_is_a_share():
+    run, plan, scores = made_up()
+    results = Results.join(run, plan, scores.assign(cut_off=scores["correct"]))
+    assert results.estimate("cut_off").equals(results.estimate())
+    assert results.compare("cut", "normal", "cut_off").equals(results.compare("cut", "normal"))
+
+
+def test_a_printed_summary_shows_accuracy_and_difference_in_80_columns():
+    summary = results_of(model="HuggingFaceTB/SmolLM2-135M").summary()
+    lines = str(summary).splitlines()
+    names = [f"{name}{end}" for name in ("accuracy", "difference") for end in ("", "_low", "_high")]
+    assert lines[3].split() == ["cut", *(f"{summary[n][1]:.3f}" for n in [*names, "p_holm"])]
+    assert max(map(len, lines)) <= 80
+    assert "margin" in repr(summary[["margin"]])

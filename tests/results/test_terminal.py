@@ -1,4 +1,5 @@
 import io
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -72,3 +73,13 @@ def test_each_line_shows_both_of_its_extremes():
     lines = [" ".join(line.split()) for line in shown(print_finding, finding).splitlines()]
     assert {"big 0 0 [-1, 99]", "big 29 29 [-1, 99]", "small 29 0.029 [-1, 99]"} <= set(lines)
     assert sum("[-1, 99]" in line for line in lines) == 20
+
+
+def test_open_answers_show_their_logprob_under_the_papers_number():
+    run, plan, scores = made_up(THREE, labels=[])
+    results = Results.join(run, plan, scores.assign(choice=None, choice_correct=None, margin=None))
+    text = shown(print_table, results, replace(TABLE, paper_table=8), width=100)
+    assert text.startswith("Table 8: Title")
+    assert "choice" not in text
+    (line,) = (line for line in text.splitlines() if line.startswith("Labels alone"))
+    assert line.split()[-2] == f"{results.summary()['logprob'][2]:.2f}"

@@ -3,8 +3,10 @@
 import warnings
 from dataclasses import dataclass, field
 
+import pandas as pd
 from matplotlib.figure import Figure
 
+from mechtask.results.frames import NAMES
 from mechtask.results.plots import plot_finding, plot_intervals
 from mechtask.results.records import Finding
 from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK, Evidence
@@ -13,8 +15,9 @@ from mechtask.results.report.flips import flip_grids
 from mechtask.results.report.grid import Grid
 from mechtask.results.report.prompts import cue_grids
 from mechtask.results.report.runs import runs_grid
-from mechtask.results.report.tables import TableView, compare_models, table_views
+from mechtask.results.report.tables import TableView, table_views
 from mechtask.results.report.verdicts import claim_grids
+from mechtask.results.versions import earlier_notes
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Contents:
     claims: Chapter
     tables: list[Chapter]
     findings: Chapter
+    summary: pd.DataFrame
 
     @property
     def chapters(self) -> list[Chapter]:
@@ -57,25 +61,27 @@ def gather(evidence: Evidence) -> Contents:
         ]
         runs = [runs_grid(evidence)] if evidence.everything.runs else []
         claims = Chapter("Claims", claim_grids(evidence))
-        tables = _tables(evidence)
+        views = table_views(evidence)
+        tables = _tables(evidence, views)
     findings = evidence.everything.findings
     pictures = [_picture(evidence, finding) for finding in findings if len(finding.frame)]
-    caveats = _caveats(evidence) + [str(w.message) for w in caught if w.category is UserWarning]
+    caveats = _caveats(evidence, views)
+    caveats += [str(w.message) for w in caught if w.category is UserWarning]
+    records = [record for view in views for record in view.summary()]
     return Contents(
         list(dict.fromkeys(caveats)),
         Chapter("Runs", runs, figures),
         claims,
         tables,
         Chapter("Findings", pictures=pictures),
+        pd.DataFrame(records) if records else pd.DataFrame(columns=NAMES),
     )
 
 
-def _tables(evidence: Evidence) -> list[Chapter]:
-    differences = compare_models(evidence)
-    views = table_views(evidence)
+def _tables(evidence: Evidence, views: list[TableView]) -> list[Chapter]:
     chapters = []
     for view in views:
-        grids = [view.accuracy(), *view.papers(), *view.model_differences(differences)]
+        grids = [view.accuracy(), *view.papers(), *view.model_differences()]
         folded = [*view.details(), *flip_grids(view)]
         (grids if view.table.paper_table == 2 else folded).append(view.tokens())
         chapters.append(Chapter(view.name, grids, [_plot(view)], folded))
@@ -100,8 +106,8 @@ def _picture(evidence: Evidence, finding: Finding) -> Picture:
     return Picture(title, finding.caption, figure)
 
 
-def _caveats(evidence: Evidence) -> list[str]:
-    results, caveats = evidence.everything, []
+def _caveats(evidence: Evidence, views: list[TableView]) -> list[str]:
+    results, caveats = evidence.everything, earlier_notes(evidence.everything.runs)
     if not results.complete:
         caveats.append(
             f"{INCOMPLETE_MARK} Incomplete: {results.missing['missing'].sum()} planned rows have "
@@ -112,7 +118,7 @@ def _caveats(evidence: Evidence) -> list[str]:
             f"{SAMPLE_MARK} Model-written sample rows: {', '.join(sorted(evidence.sample_tasks))}. "
             "They show that a run works; their figures say nothing about a real dataset."
         )
-    if (evidence.summary["seeds"] == 1).any():
+    if any(each["seeds"] == 1 for view in views for each in view.records.values()):
         caveats.append("Intervals from one seed leave out the choice of demonstrations.")
     empty = [finding for finding in results.findings if finding.frame.empty]
     return caveats + [f"{f.title} ({f.model}, {f.task}) has no rows to draw." for f in empty]

@@ -6,8 +6,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
@@ -21,6 +23,11 @@ CHARACTER, LINE = 8 * 0.602 / 72, 0.18
 
 class Plot(Figure):
     """A figure that a notebook shows even where pyplot was never imported."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        # Hinting rounds each character to whole pixels, so that a long token runs into the next.
+        with mpl.rc_context({"text.hinting": "no_hinting"}):
+            super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from mechtask.results.figures import describe, metric_names
 from mechtask.results.frames import NAMES
-from mechtask.results.records import PromptSample, Table
+from mechtask.results.records import PROBE_PREFIX, PromptSample, Table
 from mechtask.results.report import paper
 
 if TYPE_CHECKING:
     from mechtask.results.results import Results
-
-PROBE_PREFIX = "probe:"
-"""Conditions named so are shown through their finding alone."""
 
 SAMPLE_MARK, INCOMPLETE_MARK = "†", "‡"
 
@@ -39,20 +37,24 @@ class Evidence:
             for name, sample in run.samples.items()
         }
         self._rows: dict[tuple[str, str, str], pd.DataFrame] = {}
-
-    @cached_property
-    def summary(self) -> pd.DataFrame:
-        return self.results.summary()
+        self._within: dict[str, Evidence] = {}
 
     @cached_property
     def figures(self) -> dict[tuple[str, str, str], dict[str, Any]]:
-        """The summary's rows by model, task and condition."""
-        return self.summary.set_index(NAMES).to_dict("index")
+        """Means, intervals and sizes, by model, task and condition."""
+        frame = self.results.frame
+        metrics = metric_names(frame)
+        return {names: describe(frame.take(at), metrics) for names, at in self._places.items()}
 
     @cached_property
     def tables(self) -> list[Table]:
         """The paper's tables in order, then the other stored ones."""
         return sorted(self.results.tables, key=lambda table: table.paper_table or float("inf"))
+
+    def within(self, table: Table) -> "Evidence":
+        if table.name not in self._within:
+            self._within[table.name] = Evidence(self.results.within(table))
+        return self._within[table.name]
 
     def rows(self, model: str, task: str, condition: str) -> pd.DataFrame:
         """One condition's examples and whether each was right."""

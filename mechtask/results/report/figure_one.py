@@ -7,12 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from mechtask.prompts.roles import ROLE_COLOURS
 from mechtask.results.records import PromptSample
 from mechtask.results.report.drawing import CHARACTER, LINE, PLAIN, Plot, count_lines, draw_tokens
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.grid import interval, number
 from mechtask.results.report.paper import NORMAL
-from mechtask.results.report.prompts import ROLE_COLOURS
 
 PANELS = {
     NORMAL: "Nothing masked",
@@ -28,7 +28,10 @@ COLUMNS, FIELD = 58, 90
 def figure_one(evidence: Evidence, model: str) -> list[tuple[Figure, str]]:
     """The figure and its caption, on AGNews or else the first task that has Table 2's rows."""
     tables = [table for table in evidence.tables if table.paper_table == 2]
-    for task in evidence.tasks if tables else ():
+    if not tables:
+        return []
+    evidence = evidence.within(tables[-1])
+    for task in evidence.tasks:
         names = {row: (model, task, tables[-1].rows.get(row, "")) for row in PANELS}
         if all(each in evidence.figures and each in evidence.samples for each in names.values()):
             caption = (

@@ -1,6 +1,7 @@
 """A table as text, ready for HTML, Markdown or LaTeX, and how its numbers are written."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK
@@ -67,6 +68,10 @@ def interval(low: float, high: float, scale: float = 100, digits: int = 1) -> st
     if math.isnan(low):
         return ""
     return f"({number(low, scale, digits)}, {number(high, scale, digits)})"
+
+
+def span(counts: Collection[int]) -> str:
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))
 
 
 def cell(text: str, *notes: str, style: str = "") -> Cell:

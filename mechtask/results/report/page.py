@@ -8,10 +8,11 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from mechtask.prompts.roles import ROLE_COLOURS
 from mechtask.results.report import paper
 from mechtask.results.report.contents import Contents
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.prompts import ROLE_COLOURS, prompt_views
+from mechtask.results.report.prompts import prompt_views
 
 
 def render_page(evidence: Evidence, contents: Contents) -> str:

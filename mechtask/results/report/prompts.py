@@ -7,20 +7,6 @@ from mechtask.results.records import PromptSample
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.grid import Cell, Grid, Row, Section
 
-ROLE_COLOURS = {
-    "bos": "#bbbbbb",
-    "markup": "#cccccc",
-    "instruction": "#e6e6e6",
-    "input_cue": "#c6e2f0",
-    "input_break": "#b8e0c2",
-    "output_cue": "#92c5de",
-    "indicator": "#e7b3e0",
-    "label": "#f4a582",
-    "output_break": "#7fc79a",
-    "stopword": "#fde38a",
-    "content": "#faf7ee",
-}
-
 
 @dataclass(frozen=True)
 class Span:

@@ -1,14 +1,18 @@
 """What was run, on which rows and with which settings."""
 
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.grid import Cell, Grid, Row, Section
+from mechtask.results.report.grid import Cell, Grid, Row, Section, span
 
 
 def runs_grid(evidence: Evidence) -> Grid:
     """Settings that all of a model's tasks share stand beside its name, except the rows' source."""
+    # Probes also run on spare rows, under task names that nothing else in the report has.
+    shown = {(each.model, each.task) for each in evidence.results.runs}
+    shown |= {(each.model, each.task) for each in evidence.everything.findings}
+    runs = [run for run in evidence.everything.runs if (run.model, run.task) in shown]
     sections = []
-    for model in dict.fromkeys(run.model for run in evidence.everything.runs):
-        tasks = [run.task for run in evidence.everything.runs if run.model == model]
+    for model in dict.fromkeys(run.model for run in runs):
+        tasks = [run.task for run in runs if run.model == model]
         settings = {task: _settings(evidence, model, task) for task in dict.fromkeys(tasks)}
         shared = [s for s in settings[tasks[0]] if all(s in own for own in settings.values())]
         shared = [setting for setting in shared if not setting.startswith("rows:")]
@@ -30,8 +34,9 @@ def _settings(evidence: Evidence, model: str, task: str) -> list[str]:
 
 def _sizes(evidence: Evidence, model: str, task: str) -> list[Cell]:
     own = [each for names, each in evidence.figures.items() if names[:2] == (model, task)]
-    sizes = [sorted({each[size] for each in own}) for size in ("seeds", "examples")]
-    spans = [Cell(" to ".join(map(str, sorted({s[0], s[-1]})))) if s else Cell() for s in sizes]
+    spans = [
+        Cell(span([o[size] for o in own])) if own else Cell() for size in ("seeds", "examples")
+    ]
     missing = evidence.everything.missing
     count = missing["missing"][(missing["model"] == model) & (missing["task"] == task)].sum()
-    return [Cell(str(len(own))), *spans, Cell(str(count))]
+    return [Cell(str(len(own))) if own else Cell(), *spans, Cell(str(count))]

@@ -11,11 +11,22 @@ from mechtask.errors import MechtaskError
 from mechtask.results.records import Table
 from mechtask.results.report import paper
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.grid import LEVEL, Cell, Grid, Row, Section, cell, interval, number
+from mechtask.results.report.grid import (
+    LEVEL,
+    Cell,
+    Grid,
+    Row,
+    Section,
+    cell,
+    interval,
+    number,
+    span,
+)
 from mechtask.results.statistics import holm
 
 Record = dict[str, Any]
 CONTROLS = "Controls that the paper lacks"
+_CONTRAST = ("difference", "difference_low", "difference_high", "p_holm", "same_cells")
 
 
 class TableView:
@@ -33,7 +44,18 @@ class TableView:
         self.models = [model for model in evidence.models if model in set(self.frame["model"])]
         self.tasks = [task for task in evidence.tasks if task in set(self.frame["task"])]
         self.name = f"Table {table.paper_table}" if table.paper_table else table.title
-        self.title = f"{self.name}: {table.title}" if table.paper_table else table.title
+
+    def summary(self) -> list[Record]:
+        """For summary.csv. Caveats are columns, since that file travels without the report."""
+        evidence, headings = self.evidence, self.table.rows | self.table.controls
+        return [
+            {"model": model, "task": task, "table": self.name, "condition": headings[row]}
+            | evidence.figures[model, task, headings[row]]
+            | {"baseline": headings[self.table.baseline]}
+            | {column: each[column] for column in _CONTRAST}
+            | {"complete": not self._mark(each), "sample_rows": task in evidence.sample_tasks}
+            for (model, task, row), each in self.records.items()
+        ]
 
     def accuracy(self) -> Grid:
         def accuracy(each: Record) -> Cell:
@@ -43,12 +65,15 @@ class TableView:
 
         sections = self._sections(accuracy)
         sections.append(Section("", _filled(self._majority_rows())))
+        seeds, examples = (
+            span([each[size] for each in self.records.values()]) for size in ("seeds", "examples")
+        )
         caption = (
             f"{self.table.caption} Accuracy in percent, with its 95% interval. Δ is the paired "
             f"difference from {self.table.baseline}; * marks p < {LEVEL} after Holm's correction "
-            "within this table."
+            f"within this table. Seeds: {seeds}. Examples: {examples}."
         )
-        return self._grid(self.title, caption, [section for section in sections if section.rows])
+        return self._grid(self.table.numbered_title, caption, [s for s in sections if s.rows])
 
     def papers(self) -> list[Grid]:
         """The paper's own table, for the tasks that it shares with the run."""
@@ -83,12 +108,12 @@ class TableView:
         grids = [self._differences(), *(self._metric(*metric) for metric in metrics), self._split()]
         return [grid for grid in grids if grid.sections]
 
-    def model_differences(self, differences: pd.DataFrame) -> list[Grid]:
-        """`differences` is what `compare_models` returns."""
-        headings = self.table.rows | self.table.controls
-        shown = differences[
-            differences["condition"].isin(headings.values()) & differences["task"].isin(self.tasks)
-        ]
+    def model_differences(self) -> list[Grid]:
+        headings, differences = (
+            self.table.rows | self.table.controls,
+            _compare_models(self.evidence),
+        )
+        shown = differences[differences["task"].isin(self.tasks)]
         sections = []
         for (a, b), pairs in shown.groupby(["a", "b"], sort=False):
             pairs = pairs.assign(p_holm=holm(pairs["p"])).set_index(["task", "condition"])
@@ -175,7 +200,7 @@ class TableView:
 
 def table_views(evidence: Evidence) -> list[TableView]:
     """The stored tables that have results, then tables for the conditions that none shows."""
-    views = [TableView(evidence, table) for table in evidence.tables]
+    views = [TableView(evidence.within(table), table) for table in evidence.tables]
     views = [view for view in views if view.records]
     shown = {(*names[:2], each["condition"]) for v in views for names, each in v.records.items()}
     loose: dict[tuple[str, bool], dict[str, str]] = {}
@@ -190,11 +215,12 @@ def table_views(evidence: Evidence) -> list[TableView]:
             shown |= own
     for (baseline, alone), rows in loose.items():
         title = baseline if alone else f"Conditions beside {baseline}"
-        views.append(TableView(evidence, Table(title, title, rows, baseline)))
+        own_rows = Evidence(evidence.results.select(conditions=list(rows)))
+        views.append(TableView(own_rows, Table(title, title, rows, baseline)))
     return views
 
 
-def compare_models(evidence: Evidence) -> pd.DataFrame:
+def _compare_models(evidence: Evidence) -> pd.DataFrame:
     """Each later model `a` minus `b`, the earliest one that it pairs up with."""
     frames = []
     for index, a in enumerate(evidence.models[1:], start=1):

@@ -59,17 +59,18 @@ def describe_effect(accuracy: Estimate, choice: Estimate) -> str:
 
 def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
     """The claims whose rows were run. They are one family for Holm's correction."""
+    own = {t.paper_table: evidence.within(t) for t in evidence.tables if t.paper_table}
     tables = {
         table.paper_table: {
             row: name
             for row, name in (table.rows | table.controls).items()
-            if (model, task, name) in evidence.figures
+            if (model, task, name) in own[table.paper_table].figures
         }
         for table in evidence.tables
         if table.paper_table
     }
     claims = [c for c in CLAIMS if {c.a, c.b} - {MAJORITY} <= tables.get(c.table, {}).keys()]
-    pairs = {claim: _pair(evidence, model, task, claim, tables[claim.table]) for claim in claims}
+    pairs = {c: _pair(own[c.table], model, task, c, tables[c.table]) for c in claims}
     effects = {claim: difference_of(*pair, "accuracy") for claim, pair in pairs.items()}
     normal = next((rows[NORMAL] for rows in tables.values() if NORMAL in rows), None)
     learns = normal is not None and _beats_majority(evidence.rows(model, task, normal))
@@ -85,7 +86,7 @@ def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
         elif not learns:
             outcome, remark = UNDECIDED, "ICL may be ≤ majority"
         names = [tables[claim.table].get(row, "") for row in (claim.a, claim.b)]
-        mark = evidence.mark(model, task, *names)
+        mark = own[claim.table].mark(model, task, *names)
         verdicts[claim] = Verdict(outcome, remark, accuracy, choice, mark)
     return verdicts
 

@@ -8,10 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import matplotlib as mpl
-import pandas as pd
 
 from mechtask.errors import MechtaskError
-from mechtask.results.frames import NAMES
 from mechtask.results.report import exports as formats
 from mechtask.results.report.contents import Contents, gather
 from mechtask.results.report.evidence import Evidence
@@ -34,22 +32,12 @@ def write_report(
     folder, evidence = Path(folder).expanduser(), Evidence(results)
     contents = gather(evidence)
     paths = [
-        _put(folder / "summary.csv", formats.csv(_summary(evidence)).encode()),
+        _put(folder / "summary.csv", formats.csv(contents.summary).encode()),
         _put(folder / "report.html", render_page(evidence, contents).encode()),
     ]
     for kind in kinds:
         paths += [_put(folder / "export" / name, data) for name, data in _export(contents, kind)]
     return paths
-
-
-def _summary(evidence: Evidence) -> pd.DataFrame:
-    """With the caveats as columns, since the file travels without the report."""
-    summary = evidence.summary
-    names = summary[NAMES].itertuples(index=False, name=None)
-    return summary.assign(
-        complete=[each not in evidence.incomplete for each in names],
-        sample_rows=summary["task"].isin(evidence.sample_tasks),
-    )
 
 
 def _export(contents: Contents, kind: str) -> Iterator[tuple[str, bytes]]:
