@@ -11,6 +11,7 @@ from mechtask.cli.messages import note
 from mechtask.errors import MechtaskError
 from mechtask.results.report.write import write_report
 from mechtask.results.store import load_results
+from mechtask.results.versions import earlier_notes
 from mechtask.tasks.load import PAPER_TASKS, SAMPLE_TASKS, load_task
 from mechtask.tasks.task import Task
 
@@ -35,6 +36,9 @@ def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     if on_samples:
         note(f"No task was named, so this runs the model-written samples: {', '.join(names)}.")
+    for task in tasks:
+        rows = f"{len(task.train):,} training and {len(task.test):,} test rows"
+        note(f"{task.name}: {rows} ({task.source})")
 
     from mechtask.cli import studies  # takes seconds, so bad tasks are refused before it
 
@@ -45,8 +49,11 @@ def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
         studies.run_tables(experiment.tables(options), tasks, options, sampling, console)
     if experiment.probe:
         studies.run_probe(experiment.probe, tasks, options, sampling, console)
-    written = write_report(load_results(options.out), options.out)
-    console.print(f"\nWrote {' and '.join(map(str, written))}", soft_wrap=True)
+    stored = load_results(options.out)
+    written = write_report(stored, options.out)
+    for earlier in earlier_notes(stored.runs):
+        note(earlier)
+    console.print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
     if on_samples:
         console.print(
             "\nThese rows are model-written samples, not the paper's data. For the real thing:\n"

@@ -49,7 +49,9 @@ def _parser() -> ArgumentParser:
     report = command("report", _report, "rebuild the report from stored results")
     report.add_argument("folders", nargs="+", metavar="DIR", help="several compare their models")
     report.add_argument("--out", metavar="DIR", help="default: the first folder")
-    report.add_argument("--export", nargs="+", default=[], choices=["md", "tex", "png", "pdf"])
+    report.add_argument(
+        "--export", nargs="+", default=[], metavar="KIND", help="tables: md, tex; figures: png, pdf"
+    )
 
     check = command("check", _check, "tell whether a model can be trusted here")
     check.add_argument("model", metavar="MODEL", help="hub name or folder")

@@ -38,6 +38,11 @@ def score(options: Namespace) -> None:
     draws, setting = _inputs(options)
     task, setting = draws.task, replace(setting, **shared.knockout_keywords(options))
     conditions = {keep: replace(setting, keep=keep).applied(Condition()) for keep in options.keep}
+    if not task.labels and not all("label" in row for row in draws.queries.values()):
+        raise MechtaskError(
+            f"{task.name} has open answers, so there are no labels to score. Give each query in "
+            f"{options.queries} the answer to score, under `label`."
+        )
     # No gold label is printed, so a query need not have one.
     unknown = {"label": task.labels[0]} if task.labels else {}
     results = evaluate(

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -99,10 +98,12 @@ def dry_run(
 
 
 def _study(comparisons: Sequence[Comparison], options: Namespace) -> Study:
-    setting = Setting(**shared.prompt_keywords(options), **shared.knockout_keywords(options))
+    setting = Setting(
+        **shared.prompt_keywords(options),
+        **shared.knockout_keywords(options),
+        elsewhere=("balanced",) * options.balanced + ("own stopwords",) * bool(options.stopwords),
+    )
     study = Study.of(comparisons, setting, options.shots, options.cues or (), options.keep or ())
-    if options.balanced or options.stopwords:
-        study.tables = [replace(table, paper_table=None) for table in study.tables]
     conditions = study.conditions.values()
     knockouts = [k for condition in conditions for k in condition.intervention.knockouts]
     cues = [c.cues for c in conditions if isinstance(c.cues, Cues)]

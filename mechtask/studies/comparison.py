@@ -53,6 +53,8 @@ class Setting:
     layers: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
     renormalize: bool = True
+    elsewhere: tuple[str, ...] = ()
+    """In words, the departures from the paper that lie in the task or the draws."""
 
     def applied(self, condition: Condition) -> Condition:
         cues = condition.cues or (self.cues and Cues(self.cues))
@@ -91,7 +93,7 @@ class Setting:
             word
             for name, word in words.items()
             if replace(self, **{name: getattr(Setting, name)}).applied(condition) != changed
-        ]
+        ] + list(self.elsewhere)
 
     def _narrowed(self, part: Any) -> Any:
         if not isinstance(part, Knockout):

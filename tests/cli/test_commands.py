@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -117,6 +119,7 @@ def test_score_with_other_cues_and_no_instruction(command):
         ("score --keep temp --queries long.jsonl", r"example 1.*2\d\d\d tokens.*2048"),
         ("run repetition --shots 45", "2048.*fewer shots"),
         ("run repetition --shots -1", "from 0"),
+        ("score --keep temp --task sample-antonyms --demos mislabelled.jsonl", "open.*`label`"),
         ("score --keep tmp", "tmp.*temp"),
         ("score --keep temp --layers 1-3", "no layer 3"),
         ("score --keep temp --heads 4", "no head 4"),
@@ -130,6 +133,15 @@ def test_a_mistake_gives_a_short_message(command, capsys, line, message):
     assert (stopped.value.code, printed.out) == (1, "")
     assert re.search(f"(?m)^error: .*{message}", printed.err), printed.err
     assert len(printed.err) < 600
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+def test_output_to_a_full_disk_gives_a_short_message(command, capsys, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        with pytest.raises(SystemExit, match="1"):
+            command("show --json")
+    assert capsys.readouterr().err.startswith("error: No space left")
 
 
 @pytest.mark.parametrize("tiny", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -435,3 +435,14 @@ def test_an_option_that_would_change_nothing_is_refused(option, data, tmp_path, 
     with pytest.raises(SystemExit, match="1"):
         run("repetition", data, tmp_path, *option.split())
     assert f"{option.split()[0]} would change nothing" in capsys.readouterr().err
+
+
+def test_a_run_off_the_papers_settings_leaves_the_papers_table_alone(data, tmp_path, capsys):
+    run("lexical_cues", data, tmp_path, "--stopwords", "oil", "of")
+    run("lexical_cues", data, tmp_path, tasks=["rte"])
+    results = mt.load_results(tmp_path)
+    assert {t.numbered_title: set(results.table(t)["task"]) for t in results.tables} == {
+        "Lexical cues (own stopwords)": {"agnews"},
+        "Table 7: Lexical cues": {"rte"},
+    }
+    assert mt.load_task("rte", data=data).source in capsys.readouterr().err
