@@ -1,7 +1,7 @@
 """Times the ways of doing one job, in turns, and checks that their answers agree."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import mean
 from typing import Any
@@ -19,6 +19,8 @@ from mechtask.models.kernels import fast_products
 
 FEW = 4
 """How many queries the whole-prompt ways are timed on."""
+SOME = 250
+"""How many C with our kernels and the user's hook are timed on."""
 
 _AGREEMENT = 1e-3
 
@@ -40,7 +42,7 @@ class Race:
 def race(job: Job, extras: Collection[str] = (), stock: Any = None) -> Race:
     """Ours runs before and after C, and its times are averaged, to even out drift.
 
-    `extras` are among "B", "C+kernels", "hooks", "user hook" and "limit". A needs `stock`.
+    `extras` are among "B", "C+kernels", "user hook" and "limit". A needs `stock`.
     """
     prompts, count = job.prompts, len(job.prompts)
     batch_size = best_batch_size(job)
@@ -48,13 +50,14 @@ def race(job: Job, extras: Collection[str] = (), stock: Any = None) -> Race:
     # Spread over the lengths, so that a few queries stand for all of them.
     few = by_length[np.linspace(0, count - 1, 2 * FEW + 1, dtype=int)[1::2]]
     everything, some = np.arange(count), [prompts[i] for i in few]
+    shorter = replace(job, examples=min(count, SOME))
+    assert len(shorter.prompts) == shorter.examples  # built now, and not on a way's clock
     ways: dict[str, tuple[Callable[[], Logprobs], np.ndarray]] = {
         "A": (partial(way_a, job, stock, some), few),
         "C": (partial(way_c, job, prompts, batch_size), everything),
         "B": (partial(way_b, job, some), few),
-        "C+kernels": (partial(_with_our_kernels, job, batch_size), everything),
-        "hooks": (partial(job.ours, engine="hooks"), everything),
-        "user hook": (partial(job.ours, _users_knockout(job)), everything),
+        "C+kernels": (partial(_with_our_kernels, shorter, batch_size), everything[:SOME]),
+        "user hook": (partial(shorter.ours, _users_knockout(job)), everything[:SOME]),
     }
     chosen = {"C", *extras, *(["A"] if stock else [])}
     limits = [matrix_rate(job.reference)] if "limit" in extras else []
@@ -90,7 +93,7 @@ def best_batch_size(job: Job) -> int:
 
 
 def _with_our_kernels(job: Job, batch_size: int) -> Logprobs:
-    with fast_products():
+    with fast_products(job.reference.device):
         return way_c(job, job.prompts, batch_size)
 
 

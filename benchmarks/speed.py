@@ -13,9 +13,9 @@ from scipy.stats import spearmanr
 from transformers import AutoModelForCausalLM
 
 import mechtask as mt
-from benchmarks import resources
+from benchmarks import beyond, resources
 from benchmarks.job import Job
-from benchmarks.race import FEW, Race, best_batch_size, race
+from benchmarks.race import FEW, SOME, Race, best_batch_size, race
 from benchmarks.table import table
 from benchmarks.timing import hardware, timed
 from benchmarks.ways import stock_copy, way_c
@@ -27,7 +27,7 @@ SMALL, LARGE, BRIDGED = (
     "HuggingFaceTB/SmolLM2-1.7B",
     "openai-community/gpt2",
 )
-SECTIONS = ("tasks", "factors", "models", "probes", "resources")
+SECTIONS = ("tasks", "factors", "models", "probes", "beyond", "resources")
 
 
 class Bench:
@@ -40,7 +40,8 @@ class Bench:
         extras = ["B", "C+kernels", "user hook", "limit"]
         ways = ["A", "B", "C", "C+kernels", "user hook", "ours", "limit"]
         row = table(
-            f"Examples a second: SmolLM2-135M, float32, 4 shots, temp+stop; A, B on {FEW} queries",
+            f"Examples a second: SmolLM2-135M, float32, 4 shots, temp+stop. "
+            f"A and B are timed on {FEW} queries, C+kernels and the user's hook on up to {SOME}",
             *["task", "examples", *ways, "C's batch", "GFLOP/s", "largest gap"],
         )
         for name in PAPER_TASKS[1:3] if self._quick else PAPER_TASKS:
@@ -114,6 +115,10 @@ class Bench:
         rho = spearmanr(both["estimate_x"], both["estimate_y"]).statistic
         name = f"head map, {len(both)} cells, {run['examples']} examples"
         row(name, slow, ours, slow / ours, f"exact against estimated; rank correlation {rho:.3f}")
+
+    def beyond(self) -> None:
+        if not self._quick:
+            beyond.time_all(replace(self._small, task=self._task("agnews")))
 
     def resources(self) -> None:
         resources.startup()

@@ -40,7 +40,7 @@ def way_a(job: Job, stock: HookedTransformer, prompts: Sequence[Prompt]) -> Logp
     hooks: list[Any] = [(lambda name: name.endswith("hook_attn_scores"), hide)]
     rows = []
     for prompt in prompts:
-        after = {}
+        after: dict[Answer, Tensor] = {}
         for branch in prompt.branches:
             tokens = torch.tensor([[*prompt.ids.tolist(), *branch]], device=hidden.device)
             logits = stock.run_with_hooks(tokens, fwd_hooks=hooks)[0, len(prompt) - 1 :]

@@ -1,19 +1,15 @@
 """What a unit costs on a worker beyond its computation, with a model too small to matter.
 
-One worker is timed against one process, each with one thread. Run it from a checkout.
+One worker is timed against one process, each with one thread. Run `python -m benchmarks.workers`.
 """
 
-import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import torch
 
 import mechtask as mt
 from mechtask.run.units import BLOCK
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.tiny import tiny_folder
 
 REPEATS = 3

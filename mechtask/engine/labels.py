@@ -144,7 +144,8 @@ def _answer_indices(
     prompts: Sequence[Prompt], first: Int[np.ndarray, " prompt"]
 ) -> tuple[Int[np.ndarray, "prompt label token"], Int[np.ndarray, "prompt label token"]]:
     """For each token of each answer: the row of logits that scores it, and its id or -1."""
-    stems, tokens = [], []
+    stems: list[list[int]] = []
+    tokens: list[Answer] = []
     for prompt, offset in zip(prompts, first.tolist(), strict=True):
         row_of = {stem: offset + i for i, stem in enumerate(prompt.stems)}
         stems += [[row_of[answer[:i]] for i in range(len(answer))] for answer in prompt.answers]

@@ -77,7 +77,8 @@ def _is_users_hook(hook: Any) -> bool:
 
 def _has_replaced_methods(module: Any) -> bool:
     # accelerate wraps the methods of a model that it spreads over several devices.
-    return "_hf_hook" not in vars(module) and not _methods(type(module)).isdisjoint(vars(module))
+    kind: Any = type(module)
+    return "_hf_hook" not in vars(module) and not _methods(kind).isdisjoint(vars(module))
 
 
 @cache

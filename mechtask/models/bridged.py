@@ -73,7 +73,7 @@ class BridgeForward:
         # Padding at the right end is out of every real row's sight, and needs a key of its own.
         visible = window.key_positions != PADDING
         visible[:, -tokens.shape[1] :] = True
-        with fast_products(), connect_cache(self._model):
+        with fast_products(tokens.device), connect_cache(self._model):
             output = self._decoder(
                 input_ids=tokens,
                 position_ids=torch.from_numpy(window.row_positions.clip(0)).to(tokens.device),
@@ -85,7 +85,7 @@ class BridgeForward:
         return output[0], [(layer.keys, layer.values) for layer in layers] if keep else None
 
     def unembed(self, hidden: Float[Tensor, "read d_model"]) -> Float[Tensor, "read vocab"]:
-        with fast_products():
+        with fast_products(hidden.device):
             logits = self._model.unembed(hidden[None])[0]
         return apply_softcap(logits, self._model.cfg.output_logits_soft_cap)
 
@@ -119,7 +119,7 @@ def _caching_agrees(model: TransformerBridge) -> bool:
     """Some families rescale their logits, or keep more in their cache than keys and values."""
     forward, tokens = BridgeForward(model), probe_tokens(model.cfg.d_vocab, model.cfg.device)
     positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-    with fast_products():
+    with fast_products(tokens.device):
         expected = model(tokens, use_cache=False, output_attentions=False)
     try:
         whole, cache = forward(tokens, Window([], positions, positions), None, keep=True)

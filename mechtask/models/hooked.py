@@ -21,6 +21,7 @@ from mechtask.models.lens import (
 )
 from mechtask.models.running import intervening
 from mechtask.prompts.layout import PADDING, Layout, Window, padded
+from mechtask.prompts.prompt import Answer
 
 Hidden = Float[Tensor, "batch row d_model"]
 
@@ -72,7 +73,7 @@ class HookedBackend:
             p.ids[s:].tolist() for p, s in zip(prompts, state.starts(len(prompts)), strict=True)
         ]
         passes = max(len(prompt.branches) for prompt in prompts)
-        found = {}
+        found: dict[tuple[int, Answer], Tensor] = {}
         for number in range(passes):
             branches = [p.branches[min(number, len(p.branches) - 1)] for p in prompts]
             runs = [[*rest, *branch] for rest, branch in zip(rests, branches, strict=True)]
@@ -133,7 +134,7 @@ class LensForward:
             ]
         if not keep:
             past.freeze()
-        with fast_products():
+        with fast_products(tokens.device):
             residual, _, position_embed, mask = model.input_to_embed(
                 tokens, attention_mask=real[:, -tokens.shape[1] :], past_kv_cache=past
             )
@@ -151,6 +152,6 @@ class LensForward:
         return hidden, [(e.past_keys, e.past_values) for e in past.entries] if keep else None
 
     def unembed(self, hidden: Float[Tensor, "read d_model"]) -> Float[Tensor, "read vocab"]:
-        with fast_products():
+        with fast_products(hidden.device):
             logits = self._model.unembed(hidden[None])[0]
         return apply_softcap(logits, self._model.cfg.output_logits_soft_cap)

@@ -41,16 +41,19 @@ def linear_silu(x: Inputs, weight: Weight) -> Outputs:
 def grouped_linear(
     x: Float[Tensor, "row group d_in"], weights: Float[Tensor, "group d_out d_in"]
 ) -> Float[Tensor, "row group d_out"]:
-    """A product per group. As a 1x1 convolution, since that is how torch batches them in oneDNN."""
+    """A product per group."""
+    if not suits_onednn(x, weights):  # on CUDA, a convolution would round to TF32
+        return torch.einsum("rgi,goi->rgo", x, weights).contiguous()
+    # torch batches products in oneDNN only as a 1x1 convolution.
     rows, groups, d_in = x.shape
     image = x.view(1, 1, rows, -1).permute(0, 3, 1, 2)  # channels last, so nothing is copied
     products = F.conv2d(image, weights.reshape(-1, d_in, 1, 1), groups=groups)
     return products.permute(0, 2, 3, 1).reshape(rows, groups, -1)
 
 
-def fast_products() -> AbstractContextManager[Any]:
+def fast_products(device: torch.device) -> AbstractContextManager[Any]:
     """Inside, `F.linear` is `linear`. Gradients reach its input, but not its weights."""
-    return _FastProducts() if prefers_onednn() else nullcontext()
+    return _FastProducts() if device.type == "cpu" and prefers_onednn() else nullcontext()
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -81,7 +84,7 @@ class _FastProducts(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs and args[0].ndim >= 2 and args[1].ndim == 2:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:
             x, weight, bias = args[1], args[2].T, args[0]  # GPT-2's form
         else:

@@ -43,9 +43,10 @@ def intervening(model: Model, intervention: Intervention, window: Window) -> Ite
         finite.append(scores.detach().amax(-1).isfinite().all())
 
     watchers = [(name, watch) for name in outline.hook_names if name.endswith("hook_attn_scores")]
+    attached: list[Any] = [noticed(*hook) for hook in hooks] + watchers
     with ExitStack() as stack:
         try:
-            stack.enter_context(model.hooks([noticed(*hook) for hook in hooks] + watchers))
+            stack.enter_context(model.hooks(attached))
         except AssertionError as error:  # how it refuses a hook point that is switched off
             raise MechtaskError(f"{error}. Switch it on with the model's set_use_ call.") from error
         yield

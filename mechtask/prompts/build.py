@@ -55,8 +55,9 @@ class PromptBuilder:
         while some := list(islice(pending, _AT_ONCE)):
             tails = [self._text.query(row) for _, row in some]
             inputs = [self._head_input + self._tokenizer_input(tail) for tail in tails]
-            for (name, row), *rest in zip(some, tails, inputs, self._encode(inputs), strict=True):
-                prompts.append(self._finished(self._prompt(name, row, *rest)))
+            for i, encoding in enumerate(self._encode(inputs)):
+                prompt = self._prompt(*some[i], tails[i], inputs[i], encoding)
+                prompts.append(self._finished(prompt))
         return prompts
 
     def _prompt(

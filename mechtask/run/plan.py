@@ -18,7 +18,7 @@ from mechtask.prompts.prompt import ModelOutline
 from mechtask.prompts.roles import Role
 from mechtask.prompts.selectors import DEMOS, MARKUP
 from mechtask.prompts.variant import Variant
-from mechtask.results.records import PLAN_COLUMNS, PromptSample
+from mechtask.results.records import PLAN_COLUMNS, PROBE_PREFIX, PromptSample
 from mechtask.run.condition import Condition, as_condition
 from mechtask.run.draws import Draws
 
@@ -69,6 +69,8 @@ class Plan:
             try:
                 self._check(name, condition.intervention)
             except MechtaskError as error:
+                if name.startswith(PROBE_PREFIX):  # its name is a hash, and would say nothing
+                    raise
                 raise MechtaskError(f"Condition {name!r}: {error}") from error
 
     def idle(self, name: str) -> str | None:

@@ -202,7 +202,7 @@ def test_kernels_equal_linear_with_its_gradient(onednn, shape, transposed, monke
         assert_close(kernels.linear(x, weight, bias), F.linear(x, weight, bias), 1e-5)
         assert_close(kernels.linear_silu(x, weight), F.silu(F.linear(x, weight)), 1e-5)
     x.requires_grad_()
-    with kernels.fast_products():
+    with kernels.fast_products(torch.device("cpu")):
         fast = F.linear(x, weight, bias)
     gradients = [
         torch.autograd.grad(y.sin().sum(), x)[0] for y in (fast, F.linear(x, weight, bias))
