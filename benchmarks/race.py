@@ -1,9 +1,8 @@
 """Times the ways of doing one job, in turns, and checks that their answers agree."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,12 @@ import mechtask as mt
 from benchmarks.job import Job, Logprobs
 from benchmarks.limit import matrix_rate, needed_operations
 from benchmarks.timing import timed
-from benchmarks.ways import way_a, way_b, way_c
+from benchmarks.ways import Batches, way_a, way_b, way_c, way_c_batches
+from mechtask.engine.labels import LabelReadout
+from mechtask.engine.readout import Batch, Scores
 from mechtask.hooks.site import Site
 from mechtask.models.kernels import fast_products
+from mechtask.prompts.prompt import Prompt
 
 FEW = 4
 """How many queries the whole-prompt ways are timed on."""
@@ -39,51 +41,96 @@ class Race:
         return self.rates[way] / self.rates[other] if {way, other} <= self.rates.keys() else None
 
 
-def race(job: Job, extras: Collection[str] = (), stock: Any = None) -> Race:
-    """Ours runs before and after C, and its times are averaged, to even out drift.
+class _Rival:
+    """A way that is run a batch at a time, on a clock of its own."""
 
-    `extras` are among "B", "C+kernels", "user hook" and "limit". A needs `stock`.
+    def __init__(self, batches: Batches, total: int) -> None:
+        self._batches, self.total = batches, total
+        self.seconds, self.answers = 0.0, dict[int, np.ndarray]()
+
+    def catch_up(self, share: float) -> None:
+        while len(self.answers) < share * self.total:
+            seconds, (indices, logprobs) = timed(partial(next, self._batches))
+            self.seconds += seconds
+            self.answers.update(zip(indices.tolist(), logprobs, strict=True))
+
+
+@dataclass(frozen=True)
+class _TakingTurns(LabelReadout):
+    after_batch: Callable[[int], None] = print
+
+    def rows(self, batch: Batch, logits: Tensor) -> list[Scores]:
+        rows = super().rows(batch, logits)
+        self.after_batch(len(rows))
+        return rows
+
+
+def take_turns(
+    job: Job, rivals: dict[str, _Rival], condition: Any = None
+) -> tuple[float, Logprobs]:
+    """Our examples a second, in one `evaluate` during which the rivals keep level batch by batch.
+
+    A shared machine's speed drifts by a third within a minute, so longer turns would not compare.
     """
-    prompts, count = job.prompts, len(job.prompts)
-    batch_size = best_batch_size(job)
-    by_length = np.argsort([len(prompt) for prompt in prompts])
-    # Spread over the lengths, so that a few queries stand for all of them.
-    few = by_length[np.linspace(0, count - 1, 2 * FEW + 1, dtype=int)[1::2]]
-    everything, some = np.arange(count), [prompts[i] for i in few]
-    shorter = replace(job, examples=min(count, SOME))
-    assert len(shorter.prompts) == shorter.examples  # built now, and not on a way's clock
-    ways: dict[str, tuple[Callable[[], Logprobs], np.ndarray]] = {
-        "A": (partial(way_a, job, stock, some), few),
-        "C": (partial(way_c, job, prompts, batch_size), everything),
-        "B": (partial(way_b, job, some), few),
-        "C+kernels": (partial(_with_our_kernels, shorter, batch_size), everything[:SOME]),
-        "user hook": (partial(shorter.ours, _users_knockout(job)), everything[:SOME]),
-    }
-    chosen = {"C", *extras, *(["A"] if stock else [])}
+    count, done = len(job.prompts), [0]
+
+    def after_batch(size: int) -> None:
+        done[0] += size
+        for rival in rivals.values():
+            rival.catch_up(done[0] / count)
+
+    readout = _TakingTurns(after_batch=after_batch)
+    seconds, answers = timed(partial(job.ours, condition, readout=readout))
+    done[0] = count  # repeated prompts are scored once
+    theirs = sum(rival.seconds for rival in rivals.values())
+    after_batch(0)
+    return count / (seconds - theirs), answers
+
+
+def race(job: Job, extras: Collection[str] = (), stock: Any = None) -> Race:
+    """`extras` are among "B", "C+kernels", "user hook" and "limit". A needs `stock`."""
+    prompts, batch_size = job.prompts, best_batch_size(job)
+    rivals = {"C": _Rival(way_c_batches(job, prompts, batch_size), len(prompts))}
+    if stock:
+        rivals["A"] = _on_a_few(prompts, partial(way_a, job, stock))
+    if "B" in extras:
+        rivals["B"] = _on_a_few(prompts, partial(way_b, job))
+    if "C+kernels" in extras:
+        some = prompts[:SOME]
+        rivals["C+kernels"] = _Rival(_with_our_kernels(job, some, batch_size), len(some))
     limits = [matrix_rate(job.reference)] if "limit" in extras else []
-    first, answers = timed(job.ours)
-    own_times, rates, gaps = [first], {}, []
-    for name, (way, covered) in ways.items():
-        if name in chosen:
-            seconds, theirs = timed(way)
-            rates[name] = len(covered) / seconds
-            gaps.append(float(np.abs(theirs - answers[covered]).max()))
-        if name == "C":
-            own_times.append(timed(job.ours)[0])
-            limits += [matrix_rate(job.reference)] if limits else []
-    rates["ours"] = count / mean(own_times)
+    ours, answers = take_turns(job, rivals)
+    rates = {"ours": ours}
     if limits:
-        rates["limit"] = count * max(limits) / needed_operations(job)
+        limits.append(matrix_rate(job.reference))
+        rates["limit"] = len(prompts) * max(limits) / needed_operations(job)
+    gaps = []
+    if "user hook" in extras:
+        shorter = replace(job, examples=min(len(prompts), SOME))
+        again = {"A again": _on_a_few(shorter.prompts, partial(way_a, job, stock))}
+        rates["user hook"], hooked = take_turns(shorter, again, _users_knockout(job))
+        gaps.append(np.abs(hooked - answers[: len(hooked)]).max())
+        rivals |= again
+    for name, rival in rivals.items():
+        rates[name] = rival.total / rival.seconds
+        gaps += [np.abs(theirs - answers[i]).max() for i, theirs in rival.answers.items()]
     if job.reference.dtype.itemsize >= 4 and max(gaps) > _AGREEMENT:
         raise AssertionError(f"{job.task.name}: the ways differ by {max(gaps):.1e} nats")
-    return Race(rates, max(gaps), batch_size, max(limits, default=None), answers)
+    return Race(rates, float(max(gaps)), batch_size, max(limits, default=None), answers)
+
+
+def _on_a_few(prompts: Sequence[Prompt], way: Callable[[list[Prompt]], Logprobs]) -> _Rival:
+    """Spread over the lengths, so that a few queries stand for all of them."""
+    by_length = np.argsort([len(prompt) for prompt in prompts])
+    few = np.unique(by_length[np.linspace(0, len(prompts) - 1, 2 * FEW + 1, dtype=int)[1::2]])
+    return _Rival(((np.array([i]), way([prompts[i]])) for i in few), len(few))
 
 
 def best_batch_size(job: Job) -> int:
-    """For C: the fastest of four sizes, on queries of middling length."""
+    """For C: the fastest of three sizes, on queries of middling length."""
     prompts = sorted(job.prompts, key=len)
     length = len(prompts[len(prompts) // 2]) - len(job.hidden)
-    budgets = (256, 512, 1024, 2048) if job.reference.device.type == "cpu" else (2048, 8192, 32768)
+    budgets = (512, 1024, 2048) if job.reference.device.type == "cpu" else (2048, 8192, 32768)
     sizes = {min(max(budget // length, 1), len(prompts)) for budget in budgets}
     if len(sizes) == 1:
         return sizes.pop()
@@ -92,9 +139,12 @@ def best_batch_size(job: Job) -> int:
     return min(sizes, key=lambda size: timed(partial(way_c, job, tried, size))[0])
 
 
-def _with_our_kernels(job: Job, batch_size: int) -> Logprobs:
-    with fast_products(job.reference.device):
-        return way_c(job, job.prompts, batch_size)
+def _with_our_kernels(job: Job, prompts: Sequence[Prompt], batch_size: int) -> Batches:
+    batches = way_c_batches(job, prompts, batch_size)
+    while True:
+        with fast_products(job.reference.device):
+            batch = next(batches)
+        yield batch
 
 
 def _users_knockout(job: Job) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +15,9 @@ from transformers import DynamicCache
 from benchmarks.job import Job, Logprobs
 from mechtask.models.lens import HookedTransformer
 from mechtask.prompts.prompt import Answer, Prompt
+
+Batches = Iterator[tuple[np.ndarray, Logprobs]]
+"""Indices of prompts with their scores, a batch at a time."""
 
 # Not every model takes the new name yet.
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
@@ -61,8 +64,17 @@ def way_b(job: Job, prompts: Sequence[Prompt]) -> Logprobs:
     return np.array(rows)
 
 
-@torch.no_grad()
 def way_c(job: Job, prompts: Sequence[Prompt], batch_size: int, from_layer: int = 0) -> Logprobs:
+    rows = np.empty((len(prompts), len(prompts[0].answers)))
+    for batch, logprobs in way_c_batches(job, prompts, batch_size, from_layer):
+        rows[batch] = logprobs
+    return rows
+
+
+@torch.no_grad()
+def way_c_batches(
+    job: Job, prompts: Sequence[Prompt], batch_size: int, from_layer: int = 0
+) -> Batches:
     """transformers as an expert would tune it.
 
     The prefix is computed once and its hidden keys are dropped. Batches are sorted by length, all
@@ -74,7 +86,6 @@ def way_c(job: Job, prompts: Sequence[Prompt], batch_size: int, from_layer: int 
     kept = np.flatnonzero(~job.hidden | (from_layer > 0))
     cached = [(layer.keys[:, :, kept], layer.values[:, :, kept]) for layer in prefix.layers]
     order = np.argsort([len(prompt) for prompt in prompts])
-    rows = np.empty((len(prompts), len(prompts[0].answers)))
     for batch in np.array_split(order, -(-len(order) // batch_size)):
         queries = [_with_labels(prompts[i], start) for i in batch]
         width = max(len(ids) for ids, _, _ in queries)
@@ -88,8 +99,7 @@ def way_c(job: Job, prompts: Sequence[Prompt], batch_size: int, from_layer: int 
         cache = _SharedPrefix(cached, len(batch))
         with _masked_from(job, from_layer, visible):
             logits = _forward(job, ids, positions, visible, len(prompts[0].stems), cache)
-        rows[batch] = _sums(prompts[0], logits)
-    return rows
+        yield batch, _sums(prompts[0], logits)
 
 
 class _SharedPrefix(DynamicCache):

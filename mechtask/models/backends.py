@@ -17,7 +17,7 @@ from mechtask.models.trust import require_knockouts
 from mechtask.models.whole import WholeBackend
 
 # New tokens per pass. A CPU is fastest while activations fit its cache, a GPU when it is full.
-_FUSED_BUDGET = {"cpu": 2048, "cuda": 8192}
+_FUSED_BUDGET = {"cpu": 1280, "cuda": 8192}
 _HOOKED_BUDGET = {"cpu": 512, "cuda": 4096}
 _LIBRARIES = ("transformer_lens.", "transformers.", "torch.", "bitsandbytes.")
 # A bridge and the model inside it attach hooks of their own, from these modules.

@@ -16,6 +16,7 @@ from mechtask.models.attention import KeysAndValues, TreeAttention
 from mechtask.models.backend import Run, State
 from mechtask.models.fused_layer import FusedLayer, Residual, normalize
 from mechtask.models.kernels import linear
+from mechtask.models.lanes import in_step, lane_count, split
 from mechtask.models.lens import HookedTransformer
 from mechtask.models.packing import Slots, TokenTree
 from mechtask.prompts.layout import Layout
@@ -32,7 +33,9 @@ class FusedMemory:
 
 class FusedBackend:
     def __init__(self, model: HookedTransformer, token_budget: int) -> None:
-        self._model, self.token_budget = model, token_budget
+        """`token_budget` is for each lane."""
+        self._model, self._lanes = model, lane_count(model.embed.W_E.device)
+        self.token_budget = token_budget * self._lanes
         with torch.no_grad():
             self._layers = [FusedLayer(block) for block in model.blocks]
 
@@ -52,6 +55,18 @@ class FusedBackend:
     def score(
         self, state: State, layouts: Sequence[Layout], interventions: Sequence[Intervention]
     ) -> Iterator[tuple[int, Logits]]:
+        starts = state.starts(len(layouts))
+        sizes = [len(each.prompt) - start for each, start in zip(layouts, starts, strict=True)]
+        # A state of several sequences is tied to its batch.
+        parts = split(sizes, self._lanes if len(state.lengths) == 1 else 1)
+        lanes = [self._score(state, layouts[part], interventions) for part in parts]
+        for results in in_step(lanes):
+            yield results[0][0], torch.cat([logits for _, logits in results])
+
+    def _score(
+        self, state: State, layouts: Sequence[Layout], interventions: Sequence[Intervention]
+    ) -> Iterator[tuple[int, Logits]]:
+        """Builds the tree at once, and computes when it is iterated."""
         prompts = [layout.prompt for layout in layouts]
         runs = [
             [[*prompt.ids[start:].tolist(), *branch] for branch in prompt.branches]

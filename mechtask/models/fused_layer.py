@@ -1,5 +1,6 @@
 """A HookedTransformer's Llama block, computed from its own weights without hook points."""
 
+from threading import Lock
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from mechtask.models.lens import (
 
 Residual = Float[Tensor, "token d_model"]
 
+_ROTARY_TABLES = Lock()  # lanes share them
 _LLAMA_SETTINGS = {
     "positional_embedding_type": "rotary",
     "attention_dir": "causal",
@@ -99,9 +101,10 @@ class FusedLayer:
         qkv = qkv.view(len(residual), self.heads + 2 * self.kv_heads, -1)
         queries, keys, _ = qkv.split([self.heads, self.kv_heads, self.kv_heads], dim=1)
         attn = self._block.attn
-        if end > len(attn.rotary_cos):
-            attn.apply_rotary(keys[None, :1], end - 1)  # lengthens its tables
-        cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
+        with _ROTARY_TABLES:
+            if end > len(attn.rotary_cos):
+                attn.apply_rotary(keys[None, :1], end - 1)  # lengthens them
+            cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
         keys.copy_(_rotated(keys, cos, sin))
         return _rotated(queries, cos, sin), qkv[:, self.heads :]
 
