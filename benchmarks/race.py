@@ -21,7 +21,7 @@ from mechtask.prompts.prompt import Prompt
 
 FEW = 4
 """How many queries the whole-prompt ways are timed on."""
-SOME = 250
+SOME = 160
 """How many C with our kernels and the user's hook are timed on."""
 
 _AGREEMENT = 1e-3

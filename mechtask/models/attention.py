@@ -13,7 +13,8 @@ from mechtask.models.packing import Sight
 Queries = Float[Tensor, "row head d_head"]
 KeysAndValues = Float[Tensor, "slot 2*kv_head d_head"]
 
-_SCORES_AT_ONCE = 1 << 21  # few enough to stay in the processor's cache
+_SCORES_AT_ONCE = 1 << 20  # few enough to stay in the processor's cache
+_MOST_SCORES = 6 << 20  # in one group; past that, allocating them costs more than SDPA loses
 
 
 class TreeAttention:
@@ -26,7 +27,7 @@ class TreeAttention:
         (groups, rows), share = sight.rows.shape, heads // kv_heads
         group_scores = heads * rows * sight.keys.shape[1]
         self._by_products = sight.zeroed is not None or (
-            suits_onednn(like, like) and group_scores <= 3 * _SCORES_AT_ONCE
+            suits_onednn(like, like) and group_scores <= _MOST_SCORES
         )
         steps = min(-(-groups * group_scores // _SCORES_AT_ONCE), groups) if like.is_cpu else 1
         self._step = -(-groups // steps)

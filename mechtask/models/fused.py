@@ -49,8 +49,8 @@ class FusedBackend:
         tree = _tree(state, layouts, [[list(map(int, run))] for run in runs], [intervention])
         stores: list[KeysAndValues] = []
         reads = np.array([path[-1] for path in tree.paths])
-        ((_, logits),) = self._run(state, tree, reads, [intervention], stores)
-        return state.after(runs, FusedMemory(stores, tree.paths)), logits
+        ((_, residual),) = self._run(state, tree, reads, [intervention], stores)
+        return state.after(runs, FusedMemory(stores, tree.paths)), self._unembed(residual)
 
     def score(
         self, state: State, layouts: Sequence[Layout], interventions: Sequence[Intervention]
@@ -61,11 +61,11 @@ class FusedBackend:
         parts = split(sizes, self._lanes if len(state.lengths) == 1 else 1)
         lanes = [self._score(state, layouts[part], interventions) for part in parts]
         for results in in_step(lanes):
-            yield results[0][0], torch.cat([logits for _, logits in results])
+            yield results[0][0], self._unembed(torch.cat([residual for _, residual in results]))
 
     def _score(
         self, state: State, layouts: Sequence[Layout], interventions: Sequence[Intervention]
-    ) -> Iterator[tuple[int, Logits]]:
+    ) -> Iterator[tuple[int, Residual]]:
         """Builds the tree at once, and computes when it is iterated."""
         prompts = [layout.prompt for layout in layouts]
         runs = [
@@ -91,8 +91,8 @@ class FusedBackend:
         reads: Int[np.ndarray, " read"],
         interventions: Sequence[Intervention],
         keep: list[KeysAndValues] | None = None,
-    ) -> Iterator[tuple[int, Logits]]:
-        """Interventions share the residual up to the first layer in which they differ."""
+    ) -> Iterator[tuple[int, Residual]]:
+        """The last residual at `reads`. Interventions share it until they differ."""
         layers, embedding = self._layers, self._model.embed.W_E
         read_slots, read_order = np.unique(reads, return_inverse=True)
         positions, end = torch.from_numpy(tree.positions[tree.cached :]), tree.positions.max() + 1
@@ -108,8 +108,7 @@ class FusedBackend:
         while pending:
             depth, residual, members = pending.pop()
             if depth == len(layers):
-                logits = self._unembed(residual[read_order])
-                yield from ((member, logits) for member in members)
+                yield from ((member, residual[read_order]) for member in members)
                 continue
             layer, last = layers[depth], depth == len(layers) - 1
             residual, positions = residual.to(layer.device), positions.to(layer.device)
@@ -128,6 +127,7 @@ class FusedBackend:
                 mixed = attention(active, last, str(layer.device))(queries, store, layer.scale)
                 pending.append((depth + 1, layer.finish(residual, mixed), group))
 
+    @torch.no_grad()
     def _unembed(self, residual: Residual) -> Logits:
         unembed = self._model.unembed
         hidden = normalize(self._model.ln_final, residual.to(unembed.W_U.device))

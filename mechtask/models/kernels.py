@@ -47,7 +47,9 @@ def grouped_linear(
     # torch batches products in oneDNN only as a 1x1 convolution.
     rows, groups, d_in = x.shape
     image = x.view(1, 1, rows, -1).permute(0, 3, 1, 2)  # channels last, so nothing is copied
-    products = F.conv2d(image, weights.reshape(-1, d_in, 1, 1), groups=groups)
+    filters = weights.reshape(-1, d_in, 1, 1)
+    # On one thread, `F.conv2d` would not choose oneDNN.
+    products = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), groups)
     return products.permute(0, 2, 3, 1).reshape(rows, groups, -1)
 
 
