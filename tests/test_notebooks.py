@@ -1,0 +1,43 @@
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.tiny import tiny_folder
+
+ROOT = Path(__file__).parent.parent
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def plots(notebook):
+    """For each cell that plots, whether it shows a picture."""
+    return [
+        any("image/png" in output.get("data", {}) for output in cell.outputs)
+        for cell in notebook.cells
+        if cell.cell_type == "code" and cell.source.endswith(".plot()")
+    ]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_plots_show_when_a_notebook_is_opened(path):
+    assert set(plots(nbformat.read(path, 4))) == {True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    (size,) = (cell for cell in notebook.cells if "size" in cell.metadata.get("tags", ()))
+    size.source = 'size = {"seeds": 2, "examples": 2}'
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    assert set(plots(notebook)) == {True}
+
+
+def test_the_readme_example_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    names = {}
+    small = example.replace("HuggingFaceTB/SmolLM2-135M", str(tiny_folder())).replace("=50", "=4")
+    exec(small, names)
+    assert list(names["results"].summary()["condition"]) == ["normal", "cut"]
