@@ -28,7 +28,7 @@ def workers(
     device = None if device is None else str(device)
     _check(count, scheduler, device)
     if find_spec("distributed") is None:
-        raise MechtaskError("Workers need Dask. Install it: pip install 'mechtask[cluster]'")
+        raise MechtaskError("Workers need Dask. In a clone of mechtask: pip install '.[cluster]'")
     from mechtask.run.cluster import Cluster
     from mechtask.run.local_cluster import local_cluster, worker_environments
     from mechtask.run.pool import Pool

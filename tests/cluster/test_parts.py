@@ -111,7 +111,7 @@ def test_a_number_is_no_pool(model):
 
 def test_without_dask(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(mt.MechtaskError, match=r"mechtask\[cluster\]"):
+    with pytest.raises(mt.MechtaskError, match=r"\.\[cluster\]"):
         mt.workers(2)
 
 

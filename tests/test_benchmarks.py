@@ -1,0 +1,42 @@
+"""The benchmarks' own ways must give the right answers, or their ratios mean nothing."""
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM
+
+import mechtask as mt
+from benchmarks import gpu
+from benchmarks.job import Job
+from benchmarks.race import race
+from benchmarks.ways import stock_copy, way_c
+from tests.tiny import tiny_folder
+
+
+@pytest.fixture(scope="module")
+def job():
+    model, reference = (
+        mt.load_model(tiny_folder()),
+        AutoModelForCausalLM.from_pretrained(tiny_folder()),
+    )
+    return Job(model, reference, mt.load_task("sample-topics"), examples=6)
+
+
+def test_every_way_gives_our_answers(job):
+    result = race(job, ["B", "C+kernels", "user hook"], stock_copy(job.model))
+    assert result.rates.keys() >= {"A", "B", "C", "C+kernels", "user hook", "ours"}
+    assert result.gap < 1e-4
+    assert np.abs(job.ours(mt.keeping("normal")) - result.answers).max() > 0.01
+
+
+def test_way_c_hides_from_a_layer_on(job):
+    expected = job.ours(mt.knockout(mt.CONTENT, layers=[1, 2]))
+    np.testing.assert_allclose(way_c(job, job.prompts, 4, from_layer=1), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_at_a_tiny_size(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu", "--tiny"])
+    gpu.main()
+    printed = capsys.readouterr().out
+    assert printed.count("| agnews |") == printed.count("| cb |") == 2
+    assert "| all |" in printed
