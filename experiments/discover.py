@@ -25,7 +25,7 @@ experiment = mt.Experiment(
     __doc__,
     probe=probe,
     add_options=add_options,
-    sample_size=(3, 40),
+    sample_size=(2, 20),
     sample_tasks=["sample-topics"],
 )
 

@@ -34,7 +34,7 @@ experiment = mt.Experiment(
     __doc__,
     probe=probe,
     add_options=add_options,
-    sample_size=(3, 10),
+    sample_size=(2, 6),
     sample_tasks=["sample-topics"],
 )
 

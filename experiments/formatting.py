@@ -31,7 +31,7 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
     return [same_cues, one_shot]
 
 
-experiment = mt.Experiment(__doc__, tables, sample_size=(3, 40))
+experiment = mt.Experiment(__doc__, tables, sample_size=(3, 28))
 
 if __name__ == "__main__":
     experiment.main()

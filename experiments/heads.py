@@ -29,7 +29,7 @@ def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
     return findings
 
 
-experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(4, 40))
+experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(3, 20))
 
 if __name__ == "__main__":
     experiment.main()

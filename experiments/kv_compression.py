@@ -22,7 +22,7 @@ experiment = mt.Experiment(
     __doc__,
     probe=probe,
     add_options=add_options,
-    sample_size=(2, 20),
+    sample_size=(2, 8),
     sample_tasks=["sample-topics"],
     sweeps_shots=True,
 )

@@ -18,7 +18,13 @@ def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
     return [mt.layer_effects(model, task, **chosen, **run)]
 
 
-experiment = mt.Experiment(__doc__, probe=probe, add_options=add_options, sample_size=(3, 10))
+experiment = mt.Experiment(
+    __doc__,
+    probe=probe,
+    add_options=add_options,
+    sample_size=(3, 6),
+    sample_tasks=["sample-topics"],
+)
 
 if __name__ == "__main__":
     experiment.main()

@@ -19,7 +19,7 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
     return [table for script in scripts for table in script.tables(options)]
 
 
-experiment = mt.Experiment(__doc__, tables, sample_size=(2, 12))
+experiment = mt.Experiment(__doc__, tables, sample_size=(2, 8))
 
 if __name__ == "__main__":
     experiment.main()

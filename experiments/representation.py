@@ -29,7 +29,7 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
     return [table]
 
 
-experiment = mt.Experiment(__doc__, tables, sample_size=(3, 24))
+experiment = mt.Experiment(__doc__, tables, sample_size=(3, 18))
 
 if __name__ == "__main__":
     experiment.main()

@@ -32,7 +32,7 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
     return [with_labels, without_labels]
 
 
-experiment = mt.Experiment(__doc__, tables, sample_size=(3, 24))
+experiment = mt.Experiment(__doc__, tables, sample_size=(3, 16))
 
 if __name__ == "__main__":
     experiment.main()

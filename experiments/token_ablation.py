@@ -25,7 +25,7 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
     return [table]
 
 
-experiment = mt.Experiment(__doc__, tables, sample_size=(4, 50))
+experiment = mt.Experiment(__doc__, tables, sample_size=(3, 44))
 
 if __name__ == "__main__":
     experiment.main()
