@@ -62,9 +62,11 @@ def main() -> None:
 def _races(jobs: list[Job]) -> None:
     row = table(
         "Examples a second, temp+stop; mean gap to the hook path, and the knockout's effect",
-        *["task", "A", "C", "ours", "ours/A", "ours/C", "% of limit", "gap", "effect", "peak GB"],
+        *["task", "A", "C", "ours", "ours/A", "ours/C", "% of limit", "gap", "effect"],
+        *["largest gap to A and C", "peak GB"],
     )
     stock = stock_copy(jobs[0].model)
+    race(replace(jobs[0], examples=2), stock=stock)  # loads each way's kernels, off the clock
     for job in jobs:
         result = race(job, ["limit"], stock)
         gap = np.abs(job.ours(engine="hooks") - result.answers).mean()
@@ -75,7 +77,15 @@ def _races(jobs: list[Job]) -> None:
         rates, share = result.rates, 100 * result.rates["ours"] / result.rates["limit"]
         ratios = result.ratio("ours", "A"), result.ratio("ours", "C"), share
         peak = _peak_gigabytes(job.model, job.ours)
-        row(job.task.name, rates["A"], rates["C"], rates["ours"], *ratios, gap, effect, peak)
+        row(
+            job.task.name,
+            *map(rates.get, ("A", "C", "ours")),
+            *ratios,
+            gap,
+            effect,
+            result.gap,
+            peak,
+        )
 
 
 def _projection(jobs: list[Job]) -> None:

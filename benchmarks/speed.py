@@ -27,7 +27,7 @@ SMALL, LARGE, BRIDGED = (
     "HuggingFaceTB/SmolLM2-1.7B",
     "openai-community/gpt2",
 )
-SECTIONS = ("tasks", "factors", "models", "probes", "beyond", "resources")
+SECTIONS = ("tasks", "factors", "models", "probes", "beyond", "resources", "memory")
 
 
 class Bench:
@@ -58,7 +58,7 @@ class Bench:
             row(name, *values)
 
     def factors(self) -> None:
-        base = replace(self._small, examples=16 if self._quick else 64)
+        base = replace(self._small, examples=16 if self._quick else 32)
         keeps = ["normal", "cont", "temp", "stop", "cont+stop", "temp+cont"]
         jobs = {
             f"keep {keep}": replace(base, keep=keep) for keep in keeps[: 1 if self._quick else 6]
@@ -104,7 +104,7 @@ class Bench:
         note = f"C once per layer, timed on {len(tried)} layers"
         row(f"{layers}-layer sweep, {job.examples} examples", slow, ours, slow / ours, note)
 
-        run["examples"], roles = 1 if self._quick else 4, {"label": mt.LABEL}
+        run["examples"], roles = 1 if self._quick else 2, {"label": mt.LABEL}
         if not self._quick:
             roles |= {"template": mt.TEMPLATE, "content": mt.CONTENT}
         (slow, exact), (ours, estimate) = (
@@ -123,6 +123,8 @@ class Bench:
     def resources(self) -> None:
         resources.startup()
         resources.files(100_000 if self._quick else 1_000_000)
+
+    def memory(self) -> None:
         if not self._quick:
             cases = [(LARGE, "trec", 100), (SMALL, "trec", 500), (SMALL, "trec", 5000)]
             resources.memory(self._data, cases)

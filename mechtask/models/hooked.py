@@ -135,19 +135,20 @@ class LensForward:
         if not keep:
             past.freeze()
         with fast_products(tokens.device):
-            residual, _, position_embed, mask = model.input_to_embed(
+            residual, _, position_embed, _ = model.input_to_embed(
                 tokens, attention_mask=real[:, -tokens.shape[1] :], past_kv_cache=past
             )
             # Padding at the right end is out of every real row's sight, and masks cost time.
             has_holes = not bool(real[:, : -tokens.shape[1]].all())
-            residual = model(
-                residual,
-                start_at_layer=0,
-                stop_at_layer=model.cfg.n_layers,
-                shortformer_pos_embed=position_embed,
-                attention_mask=mask if has_holes else None,
-                past_kv_cache=past,
-            )
+            # The model's own loop would leave the mask, and so all scores, on the first device.
+            for block, entry in zip(model.blocks, past.entries, strict=True):
+                device = block.attn.W_O.device
+                residual = block(
+                    residual.to(device),
+                    None if position_embed is None else position_embed.to(device),
+                    entry,
+                    real.to(device) if has_holes else None,
+                )
         hidden = residual if model.cfg.normalization_type is None else model.ln_final(residual)
         return hidden, [(e.past_keys, e.past_values) for e in past.entries] if keep else None
 

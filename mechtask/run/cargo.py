@@ -24,7 +24,7 @@ from mechtask.prompts.prompt import ModelOutline
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = [
     file.read_text(encoding="utf-8")
-    for room in ("prompts", "hooks", "models", "engine", "run", "studies")
+    for room in ("", "tasks", "prompts", "hooks", "models", "engine", "run", "studies")
     for file in sorted((_PACKAGE / room).glob("*.py"))
 ]
 RELEASE = f"{version('mechtask')} (source {digest(*_SOURCES)[:8]})"
