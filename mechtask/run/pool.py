@@ -104,8 +104,7 @@ class _Workers:
             if changed_variables:
                 warnings.warn(
                     "A hook or metric changes its own variables. On workers each unit starts from "
-                    "a fresh copy of them, and the changes do not come back. Global random "
-                    "generators are each worker's own, and your seed does not reach them.",
+                    "a fresh copy of them, and the changes do not come back.",
                     stacklevel=3,
                 )
             advance(len(frame))

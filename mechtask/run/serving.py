@@ -8,9 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 
 from mechtask.engine.runner import Path
 from mechtask.errors import MechtaskError
@@ -84,16 +82,9 @@ def scores(order: Order, cargo: bytes) -> tuple[pd.DataFrame, bool]:
     parts = [part for intervention in unit.interventions for part in intervention.parts]
     metrics = getattr(unit.readout, "metrics", {}).values()
     functions = [each.function for each in (*parts, *metrics) if hasattr(each, "function")]
-    before = functions and (pack(functions, model), _generators())
+    before = functions and pack(functions, model)
     frame = unit.run(crew.runner)
-    return frame, before != (functions and (pack(functions, model), _generators()))
-
-
-def _generators() -> tuple[bytes, list[list[int]]]:
-    """The state of the global random generators, which the driver's seeds do not reach."""
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    of_torch = [state.tolist() for state in (torch.get_rng_state(), *on_gpus)]
-    return pickle.dumps(np.random.get_state()), of_torch
+    return frame, before != (functions and pack(functions, model))
 
 
 def _ready(order: Order) -> tuple[Model, Solo]:

@@ -191,12 +191,6 @@ def test_a_hook_that_collects_is_warned_about(cluster, model, task):
         mt.evaluate(model, task, collect, seeds=1, examples=2, workers=cluster.pool)
 
 
-def test_a_hook_that_draws_from_the_global_generator_is_warned_about(cluster, model, task):
-    noise = mt.hook("resid_pre", lambda x, site: x + x.clone().normal_(), 1, per_position=True)
-    with pytest.warns(UserWarning, match="your seed does not reach"):
-        mt.evaluate(model, task, {"noise": noise}, seeds=1, examples=2, workers=cluster.pool)
-
-
 def test_a_killed_driver_resumes(cluster, model, task, tmp_path):
     gate, out = tmp_path / "gate", tmp_path / "out"
     gate.touch()
