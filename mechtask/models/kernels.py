@@ -18,11 +18,15 @@ Weight = Float[Tensor, "d_out d_in"]
 
 @cache
 def prefers_onednn() -> bool:
-    """torch's float32 default, MKL, runs at less than half of oneDNN's rate on AMD processors."""
+    """On AMD processors with AVX-512, torch's float32 default, MKL, has half of oneDNN's rate.
+
+    On those without, MKL is the faster by a tenth or more.
+    """
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
         and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
 
 
