@@ -26,7 +26,7 @@ from mechtask.hooks.pool import Pool, Vector, as_pool
 from mechtask.hooks.site import Site, is_attention, sited
 from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import ModelOutline
-from mechtask.prompts.selectors import FIRST, MARKUP, Selector, as_selector
+from mechtask.prompts.selectors import Selector, as_selector
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +48,7 @@ class Edit(Part):
 
     @cached_property
     def rows(self) -> Selector:
-        return self.at.sparing(FIRST, MARKUP)
+        return self.at.without_sinks()
 
     @property
     def selectors(self) -> tuple[Selector, ...]:

@@ -16,9 +16,9 @@ from mechtask.hooks.part import Hook, Indices, Locate, Part, Sharing, as_indices
 from mechtask.hooks.site import Site
 from mechtask.prompts.layout import Layout, Window
 from mechtask.prompts.prompt import ModelOutline, Prompt
-from mechtask.prompts.selectors import DEMOS, FIRST, MARKUP, QUERY, Selector, as_selector
+from mechtask.prompts.selectors import DEMOS, QUERY, Selector, as_selector
 
-HIDEABLE = DEMOS.sparing(FIRST, MARKUP)
+HIDEABLE = DEMOS.without_sinks()
 """What `keep` may hide."""
 
 

@@ -13,7 +13,7 @@ from mechtask.errors import MechtaskError
 from mechtask.hooks.part import Hook, Locate, Part, describe_call, existing
 from mechtask.prompts.layout import PADDING, Layout, Window
 from mechtask.prompts.prompt import ModelOutline
-from mechtask.prompts.selectors import FIRST, MARKUP, QUERY, Selector
+from mechtask.prompts.selectors import QUERY, Selector
 
 Attention = Float[Tensor, "batch head row key"]
 Hidden = Bool[np.ndarray, "batch #head row key"]
@@ -29,7 +29,7 @@ class Knockout(Part):
 
     @cached_property
     def hidden_keys(self) -> Selector:
-        return self.keys.sparing(FIRST, MARKUP)
+        return self.keys.without_sinks()
 
     @property
     def rows(self) -> Selector:

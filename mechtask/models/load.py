@@ -45,7 +45,7 @@ def load_model(
 
 
 @dataclass(frozen=True)
-class Plan:
+class Loading:
     """What `load_model` will do, worked out from config.json alone."""
 
     checkpoint: Checkpoint
@@ -90,7 +90,7 @@ def plan_loading(
     quantize: str | None = None,
     trust_remote_code: bool = False,
     n_devices: int = 1,
-) -> Plan:
+) -> Loading:
     if quantize is not None and quantize not in QUANTIZED_BYTES:
         raise MechtaskError(f"Unknown --quantize {quantize!r}. Use 8bit or 4bit.")
     first = choose_device(device)
@@ -102,7 +102,7 @@ def plan_loading(
     number_type = choose_dtype(dtype, first, config)
     skeleton = checkpoint.skeleton(config)
     devices = block_devices(first, n_devices, config.get_text_config().num_hidden_layers)
-    return Plan(checkpoint, skeleton, number_type, quantize, devices)
+    return Loading(checkpoint, skeleton, number_type, quantize, devices)
 
 
 def _saved_quantization(config: PreTrainedConfig) -> str | None:

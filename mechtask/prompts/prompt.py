@@ -11,6 +11,7 @@ from rich.text import Text
 from torch import Tensor
 
 from mechtask.prompts.roles import QUERY_PART, ROLE_COLOURS, Role
+from mechtask.wording import spelt_out
 
 Answer = tuple[int, ...]
 """The tokens that an answer adds to a prompt."""
@@ -96,8 +97,7 @@ class Prompt:
     def __rich__(self) -> Text:
         shown = Text()
         for piece, code in zip(self.pieces, self.role_codes, strict=False):
-            printable = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in piece)
-            shown.append(printable.replace("\n", "↵\n"), _STYLES[Role(code)])
+            shown.append("↵\n".join(map(spelt_out, piece.split("\n"))), _STYLES[Role(code)])
         legend = (Text(str(role), _STYLES[role]) for role in Role if role in self.role_codes[:-1])
         return Text.assemble(shown, f"\n\n{len(self)} tokens: ", Text(" ").join(legend))
 

@@ -44,6 +44,10 @@ class Selector(ABC):
                 selector = selector - _Anywhere(other)
         return selector
 
+    def without_sinks(self) -> "Selector":
+        """What an intervention acts on: not position 0 or chat markup, unless they are named."""
+        return self.sparing(FIRST, MARKUP)
+
     def __or__(self, other: "Selector") -> "Selector":
         return _Combined(self, "|", as_selector(other))
 

@@ -1,12 +1,14 @@
-"""Parquet files that appear whole or not at all, and say what wrote them."""
+"""Files that appear whole or not at all: the store's, which say what wrote them, and others."""
 
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -24,19 +26,27 @@ def write_file(path: Path, table: pa.Table, **notes: Any) -> None:
     """Put `table` at `path` atomically and durably, with `notes` in its header."""
     header = {"format": FORMAT_VERSION, "packages": _package_versions(), **notes}
     table = table.replace_schema_metadata({_HEADER: json.dumps(header, default=np.generic.item)})
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
+        with replacing(path) as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        sync_folder(path.parent)
     except OSError as error:
         raise MechtaskError(
             f"Cannot write in {path.parent}: {error.strerror or error}. Finished work is kept: "
             "free some space or mend the folder, then repeat the command."
         ) from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A hidden file, which takes the name `path` once all of it is on the disk."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        sync_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -3,24 +3,20 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
 from mechtask.errors import MechtaskError
-from mechtask.results import figures, frames
+from mechtask.results import contrasts, figures, frames
+from mechtask.results.contrasts import DIFFERENCE, INTERVAL
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Run, Table
-from mechtask.results.statistics import holm
-from mechtask.results.versions import Part, distinguish, version_of
-from mechtask.tasks.sheet import listing
+from mechtask.results.versions import Part, distinguish
+from mechtask.wording import listing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_INTERVAL = ["estimate", "low", "high"]
-_DIFFERENCE = ["difference", "difference_low", "difference_high"]
 
 
 class Results:
@@ -125,12 +121,14 @@ class Results:
                 {"model": model, "task": task, "condition": name}
                 | figures.describe(rows, metrics)
                 | {"baseline": against}
-                | _contrast(conditions, name, against, "accuracy")
+                | contrasts.contrast(conditions, name, against, "accuracy")
                 for name, rows in conditions.items()
                 if len(rows)
             ]
-        columns = [*NAMES, *figures.describe(self.frame[:0], metrics), "baseline", *_DIFFERENCE]
-        summary = _corrected(records, [*columns, "p", "p_holm", "same_cells"], ["model", "task"])
+        columns = [*NAMES, *figures.describe(self.frame[:0], metrics), "baseline", *DIFFERENCE]
+        summary = contrasts.corrected(
+            records, [*columns, "p", "p_holm", "same_cells"], ["model", "task"]
+        )
         return frames.Summary(summary.drop(columns="p"))
 
     def estimate(self, metric: str = "accuracy") -> pd.DataFrame:
@@ -142,7 +140,7 @@ class Results:
             for name, rows in conditions.items()
             if len(rows)
         ]
-        return pd.DataFrame(records, columns=[*NAMES, *_INTERVAL])
+        return pd.DataFrame(records, columns=[*NAMES, *INTERVAL])
 
     def compare(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
         """Condition `a` minus condition `b`, paired, for each model and task that has both."""
@@ -153,7 +151,7 @@ class Results:
             for names, conditions in self._groups.items()
             if a in conditions and b in conditions
         }
-        return _differences(pairs, ["model", "task"], metric)
+        return contrasts.differences(pairs, ["model", "task"], metric)
 
     def compare_models(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
         """Model `a` minus model `b`, paired, for each task and condition that is alike in both."""
@@ -175,7 +173,7 @@ class Results:
             (task, name): (self._groups[a, task][name], self._groups[b, task][name])
             for task, name in alike
         }
-        return _differences(pairs, ["task", "condition"], metric)
+        return contrasts.differences(pairs, ["task", "condition"], metric)
 
     def table(self, table: Table, metric: str = "accuracy") -> pd.DataFrame:
         """The table's rows that have results, each with its difference from the table's baseline.
@@ -189,7 +187,7 @@ class Results:
         records = [
             {"model": model, "task": task, "row": row, "condition": name, "control": control}
             | figures.interval(figures.mean_of(conditions[name], metric))
-            | _contrast(conditions, name, baseline, metric)
+            | contrasts.contrast(conditions, name, baseline, metric)
             | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
             for (model, task), conditions in self._groups.items()
             if _has_table(conditions, table)
@@ -197,8 +195,8 @@ class Results:
             for row, name in section.items()
             if len(conditions.get(name, ()))
         ]
-        columns = ["model", "task", "row", "condition", "control", *_INTERVAL, *_DIFFERENCE]
-        return _corrected(
+        columns = ["model", "task", "row", "condition", "control", *INTERVAL, *DIFFERENCE]
+        return contrasts.corrected(
             records, [*columns, "p", "p_holm", "visible_tokens", "same_cells"], ["model"]
         )
 
@@ -255,48 +253,3 @@ def _has_table(conditions: Iterable[str], table: Table) -> bool:
     headings = table.rows | table.controls
     others = set(headings.values()) - {headings[table.baseline]}
     return not (others or set(headings.values())).isdisjoint(conditions)
-
-
-def _contrast(
-    conditions: dict[str, pd.DataFrame], name: str, baseline: str, metric: str
-) -> dict[str, Any]:
-    """The baseline's own row has no difference, and counts as no test."""
-    if name == baseline or baseline not in conditions:
-        return dict.fromkeys([*_DIFFERENCE, "p"], np.nan) | {"same_cells": True}
-    pair = conditions[name], conditions[baseline]
-    difference = figures.difference_of(*pair, metric)
-    return figures.interval(difference, "difference") | {
-        "p": float(difference.p),
-        "same_cells": figures.same_cells(*pair),
-    }
-
-
-def _corrected(
-    records: list[dict[str, Any]], columns: list[str], family: list[str]
-) -> pd.DataFrame:
-    frame = pd.DataFrame(records, columns=columns)
-    # Two rows that show one condition are one test.
-    tests = frame.drop_duplicates(NAMES)
-    families = tests.groupby([*family, version_of(tests["task"])])
-    tests = tests[NAMES].assign(p_holm=families["p"].transform(holm))
-    return _warn_if_unlike(frame.drop(columns="p_holm").merge(tests, how="left")[columns])
-
-
-def _differences(
-    pairs: dict[tuple[str, str], tuple[pd.DataFrame, pd.DataFrame]], names: list[str], metric: str
-) -> pd.DataFrame:
-    records = [
-        (*key, *figures.difference_of(a, b, metric), figures.same_cells(a, b))
-        for key, (a, b) in pairs.items()
-    ]
-    return _warn_if_unlike(pd.DataFrame(records, columns=[*names, *_INTERVAL, "p", "same_cells"]))
-
-
-def _warn_if_unlike(frame: pd.DataFrame) -> pd.DataFrame:
-    if not frame["same_cells"].all():
-        warnings.warn(
-            "Some compared rows differ in their seeds or examples (see `same_cells`). Differences "
-            "use only those that both sides have. Run all conditions at one size to mend this.",
-            stacklevel=4,
-        )
-    return frame

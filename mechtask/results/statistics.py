@@ -9,7 +9,9 @@ from scipy.special import chdtri, ndtr, ndtri, stdtr, stdtrit
 
 from mechtask.errors import MechtaskError
 
-TAIL = 0.025
+LEVEL = 0.05
+"""Of tests, and what intervals leave out."""
+TAIL = LEVEL / 2
 SHARE = (0.0, 1.0)
 SHARE_DIFFERENCE = (-1.0, 1.0)
 

@@ -12,6 +12,8 @@ from mechtask.results.figures import describe
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Table
 from mechtask.results.results import Results
+from mechtask.results.statistics import LEVEL
+from mechtask.wording import counted, spelt_out
 
 _FINDING_ROWS = 20
 _CLOSED = {"choice_accuracy": ("choice", 100, "{:.1f}"), "non_label": ("no\nlabel", 100, "{:.1f}")}
@@ -82,7 +84,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
         for row in section.to_dict("records"):
             accuracy = (100 * row[name] for name in ("estimate", "low", "high"))
             gap = (100 * row[f"difference{end}"] for end in ("", "_low", "_high"))
-            mark = "*" if row["p_holm"] < 0.05 else " "
+            mark = "*" if row["p_holm"] < LEVEL else " "
             cells = (
                 row["row"] + ("" if row["same_cells"] else " †"),
                 _interval("{:.1f}", *accuracy),
@@ -97,9 +99,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
 def _size(block: pd.DataFrame) -> str:
     """Of the block's largest row, since a smaller one is marked."""
     row = block.loc[(block["seeds"] * block["examples"]).idxmax()]
-    size = ", ".join(
-        f"{row[f'{noun}s']} {noun}{'s' * int(row[f'{noun}s'] != 1)}" for noun in ("seed", "example")
-    )
+    size = f"{counted(row['seeds'], 'seed')}, {counted(row['examples'], 'example')}"
     return size if pd.isna(row["majority"]) else f"{size}, majority class {row['majority']:.1%}"
 
 
@@ -107,7 +107,7 @@ def _legend(rows: pd.DataFrame, table: Table) -> str:
     notes = [
         table.caption,
         "In percent, with 95% intervals over seeds and examples. Differences are paired.",
-        "* p < 0.05 after Holm's correction.",
+        f"* p < {LEVEL} after Holm's correction.",
     ]
     if not rows["same_cells"].all():
         notes.append("† Not the baseline's seeds and examples: paired on those that both have.")
@@ -152,5 +152,4 @@ def _number(value: float, form: str) -> str:
 
 
 def _text(value: object, style: str = "") -> Text:
-    """Line breaks and control characters are spelt out, so that they cannot steer the terminal."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
+    return Text(spelt_out(str(value)), style)

@@ -41,7 +41,7 @@ class Draws:
         if not isinstance(task, Task):
             raise MechtaskError(f"Expected a task from mt.load_task, but got {task!r}.")
         if demos is not None:
-            demos = given_rows(task, demos)
+            demos = list(read_rows(task, demos))
         if queries is None:
             count = DEFAULT_EXAMPLES if examples is None else examples
             numbered = {i: task.test[i] for i in draw_queries(task, count, balanced)}
@@ -86,8 +86,3 @@ def _seed_list(seeds: int | Iterable[int]) -> tuple[int, ...]:
     if not all(0 <= seed < 2**32 for seed in listed):
         raise MechtaskError(f"Seeds go from 0 to {2**32 - 1:,}.")
     return tuple(dict.fromkeys(listed))
-
-
-def given_rows(task: Task, source: Any) -> list[Row]:
-    """Demonstrations from a file or an object. An empty list means zero-shot."""
-    return [] if isinstance(source, list | tuple) and not source else list(read_rows(task, source))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mechtask.models.lens import Model
-from mechtask.prompts.selectors import FIRST, LAST, MARKUP, Selector
+from mechtask.prompts.selectors import FIRST, LAST, Selector
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Measured, Probe, mean_shares
@@ -32,7 +32,7 @@ def attention_by_role(
     As in a knockout, position 0 and chat markup count only where they are named.
     """
     probe, rows = Probe.of(model, task, base, **run), role_selector(rows)
-    keys = {name: _without_sinks(selector) for name, selector in named_roles(roles).items()}
+    keys = {name: _counted_part(selector) for name, selector in named_roles(roles).items()}
     readings = read_attention(model, task, keys, rows, base=probe.base, **run)
     named = list(keys)
     if roles is EVERYTHING:
@@ -55,5 +55,5 @@ def attention_by_role(
     )
 
 
-def _without_sinks(selector: Selector) -> Selector:
-    return selector if selector.names(FIRST) else selector.sparing(FIRST, MARKUP)
+def _counted_part(selector: Selector) -> Selector:
+    return selector if selector.names(FIRST) else selector.without_sinks()

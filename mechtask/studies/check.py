@@ -12,7 +12,7 @@ from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import knockout
 from mechtask.models.bridge import load_original
 from mechtask.models.lens import Model
-from mechtask.models.load import Plan, plan_loading
+from mechtask.models.load import Loading, plan_loading
 from mechtask.models.memory import free_bytes, gigabytes, weight_bytes
 from mechtask.models.reference import reference_logprobs
 from mechtask.models.tokenizer import prompt_tokenizer
@@ -56,12 +56,12 @@ class Check:
 
 def check_model(name: str, **load_options: Any) -> list[Check]:
     """Takes `load_model`'s arguments. The list ends at a failure that rules out what follows."""
-    plan = plan_loading(name, **load_options)
-    checks = [_memory(plan)]
+    loading = plan_loading(name, **load_options)
+    checks = [_memory(loading)]
     if not checks[0].passed:
         return checks
     try:
-        model = plan.load()
+        model = loading.load()
         checks.append(_round_trip(model))
         prompts = build_prompts(model, _TASK, **_ROWS)
         normal, cut = (_scores(model, condition) for condition in (None, _CUT))
@@ -69,16 +69,16 @@ def check_model(name: str, **load_options: Any) -> list[Check]:
         return [*checks, Check("runs", False, str(error))]
     del model  # so that a model which fits only once can be checked
     gc.collect()
-    return [*checks, *_against_transformers(plan, prompts, normal, cut)]
+    return [*checks, *_against_transformers(loading, prompts, normal, cut)]
 
 
-def _memory(plan: Plan) -> Check:
+def _memory(loading: Loading) -> Check:
     try:
-        plan.require_room()
+        loading.require_room()
     except MechtaskError as error:
         return Check("memory", False, str(error))
-    needed = weight_bytes(plan.skeleton, plan.dtype, plan.quantization)
-    free = sum(map(free_bytes, set(plan.devices)))
+    needed = weight_bytes(loading.skeleton, loading.dtype, loading.quantization)
+    free = sum(map(free_bytes, set(loading.devices)))
     return Check("memory", True, f"The weights take {gigabytes(needed)} of {gigabytes(free)} free.")
 
 
@@ -96,14 +96,14 @@ def _scores(model: Model, condition: Any) -> Scores:
 
 
 def _against_transformers(
-    plan: Plan, prompts: list[Prompt], normal: Scores, cut: Scores
+    loading: Loading, prompts: list[Prompt], normal: Scores, cut: Scores
 ) -> list[Check]:
-    original = load_original(plan.checkpoint, plan.dtype, plan.quantize, plan.devices)
+    original = load_original(loading.checkpoint, loading.dtype, loading.quantize, loading.devices)
     hidden = [_CUT.knockouts[0].hidden_keys.select(prompt)[:-1] for prompt in prompts]
     masked = [reference_logprobs(original, *each) for each in zip(prompts, hidden, strict=True)]
     normal_gap = np.abs(normal - [reference_logprobs(original, p) for p in prompts]).max()
     cut_gap, effect = np.abs(cut - masked).max(), np.abs(cut - normal).max()
-    allowed = _rounding(plan)
+    allowed = _rounding(loading)
     return [
         Check(
             "agreement",
@@ -120,8 +120,8 @@ def _against_transformers(
     ]
 
 
-def _rounding(plan: Plan) -> float:
+def _rounding(loading: Loading) -> float:
     """How many nats two right computations may differ by."""
-    if plan.quantization == "8bit":
+    if loading.quantization == "8bit":
         return 1.0
-    return {torch.bfloat16: 0.5, torch.float16: 0.1}.get(plan.dtype, 1e-3)
+    return {torch.bfloat16: 0.5, torch.float16: 0.1}.get(loading.dtype, 1e-3)

@@ -21,8 +21,9 @@ from mechtask.run.condition import Condition
 from mechtask.run.prompting import build_prompt
 from mechtask.studies.classifier import as_kept, compress_each, compressing_backend
 from mechtask.studies.eviction import RULES, KeyNormReadout, Rule, chosen_by
-from mechtask.studies.probe import Measured, Probe, counted
+from mechtask.studies.probe import Measured, Probe
 from mechtask.tasks.task import Task
+from mechtask.wording import counted
 
 SWEEP = (4, 8, 16, 32, 64)
 FULL = "full cache"

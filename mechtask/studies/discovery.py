@@ -21,10 +21,11 @@ from mechtask.results.statistics import crossed_mean
 from mechtask.run.condition import Condition
 from mechtask.studies.found import Found
 from mechtask.studies.keeps import kept
-from mechtask.studies.probe import Measured, Probe, counted, mean_shares
+from mechtask.studies.probe import Measured, Probe, mean_shares
 from mechtask.studies.pruning import divergences, search
 from mechtask.studies.spare_rows import on_spare_rows
 from mechtask.tasks.task import Task
+from mechtask.wording import counted
 
 TRAINING_ROWS = 16
 _FULL, _RIVAL = ("full prompt", ""), ("temp+stop", "")

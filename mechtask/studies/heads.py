@@ -12,13 +12,14 @@ from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import knockout
 from mechtask.hooks.part import Indices, as_indices, existing
 from mechtask.models.lens import Model
-from mechtask.prompts.selectors import FIRST, MARKUP, Selector
+from mechtask.prompts.selectors import Selector
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
-from mechtask.studies.probe import Measured, Probe, change_in, counted, means
+from mechtask.studies.probe import Measured, Probe, change_in, means
 from mechtask.studies.spare_rows import on_spare_rows
 from mechtask.studies.sweeps import ROLES, Roles
 from mechtask.tasks.task import Task
+from mechtask.wording import counted
 
 _AXES = ["role", "layer", "head"]
 _MAP = {"x": "head", "series": "layer", "panel": "role"}
@@ -132,7 +133,7 @@ def _knock_out(
 def _estimate(
     probe: Probe, roles: Mapping[str, Selector], metric: str
 ) -> tuple[Measured, pd.DataFrame]:
-    keys = tuple(selector.sparing(FIRST, MARKUP) for selector in roles.values())
+    keys = tuple(selector.without_sinks() for selector in roles.values())
     measured = probe.differentiate(Gold(metric), HeadEffects(keys), watching=keys)
     cfg = probe.model.cfg
     axes = dict(zip(_AXES, (list(roles), range(cfg.n_layers), range(cfg.n_heads)), strict=True))

@@ -40,6 +40,7 @@ from mechtask.run.draws import DEFAULT_SHOTS, Draws
 from mechtask.run.evaluate import evaluate
 from mechtask.studies.sweeps import Roles, named_roles
 from mechtask.tasks.task import Task
+from mechtask.wording import counted
 
 _SAMPLING = ("seeds", "examples", "shots", "balanced", "demos", "queries")
 _UNITS = {"margin": "gold margin (nats)", "logprob": "gold log-probability (nats)"}
@@ -240,7 +241,3 @@ def mean_shares(
 
 def change_in(metric: str) -> str:
     return f"change in {_UNITS.get(metric, metric)}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

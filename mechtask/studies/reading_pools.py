@@ -19,7 +19,7 @@ from mechtask.hooks.site import Site
 from mechtask.models.lens import Model
 from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import Prompt
-from mechtask.prompts.selectors import FIRST, MARKUP, Selector, as_selector
+from mechtask.prompts.selectors import Selector, as_selector
 from mechtask.studies.reading_recorder import Gauge, Recorder, Rows
 
 SAMPLE = 256
@@ -43,7 +43,7 @@ def collect(
     layouts = [Layout(p) for p in (prompts if isinstance(prompts, Iterable) else [prompts])]
     if not all(isinstance(layout.prompt, Prompt) for layout in layouts):
         raise MechtaskError("mt.collect takes prompts, as from mt.build_prompts(model, task).")
-    spared = as_selector(selector).sparing(FIRST, MARKUP)
+    spared = as_selector(selector).without_sinks()
     counts = [int(layout.mask(spared)[:-1].sum()) for layout in layouts]
     total = sum(counts)
     if not total:

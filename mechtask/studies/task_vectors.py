@@ -15,12 +15,13 @@ from mechtask.prompts.selectors import LAST
 from mechtask.results import figures
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
-from mechtask.studies.probe import Measured, Probe, change_in, counted, means
+from mechtask.studies.probe import Measured, Probe, change_in, means
 from mechtask.studies.spare_rows import on_spare_rows
 from mechtask.studies.sweeps import Roles, named_roles
 from mechtask.studies.task_vectors_sources import ByLayer, function_vector, residual_vectors
 from mechtask.studies.task_vectors_trials import try_each
 from mechtask.tasks.task import Task
+from mechtask.wording import counted
 
 ZERO_SHOT, NORMAL = "zero-shot", "normal ICL"
 HENDEL, TODD = "last token (Hendel)", "top heads (Todd)"

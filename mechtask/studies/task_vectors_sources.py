@@ -14,7 +14,7 @@ from mechtask.hooks.edits import Edit, add, zero
 from mechtask.hooks.intervention import Intervention
 from mechtask.hooks.pool import Vector
 from mechtask.hooks.site import Site
-from mechtask.prompts.selectors import FIRST, LAST, MARKUP, Selector
+from mechtask.prompts.selectors import LAST, Selector
 from mechtask.studies.probe import Probe, means
 from mechtask.studies.reading import read
 from mechtask.studies.task_vectors_trials import try_each
@@ -29,7 +29,7 @@ def residual_vectors(
     dummy: Probe, sources: Mapping[str, Selector], layers: Sequence[int]
 ) -> dict[str, ByLayer]:
     """Each seed's mean residual of each source, in its prompt with the dummy query."""
-    spared = {name: selector.sparing(FIRST, MARKUP) for name, selector in sources.items()}
+    spared = {name: selector.without_sinks() for name, selector in sources.items()}
     readings = read(dummy.model, dummy.task, spared, POINT, layers, base=dummy.base, **dummy.run)
     seeds = tuple(readings.results.frame["seed"].tolist())
     found = {}

@@ -11,7 +11,6 @@ from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import knockout
 from mechtask.models.lens import Model
 from mechtask.prompts.custom_selectors import positions
-from mechtask.prompts.selectors import FIRST, MARKUP
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Probe, change_in, means
@@ -36,7 +35,7 @@ def token_effects(
         raise MechtaskError("Tokens differ from seed to seed. Name one, as in seeds=[3].")
     metric, prompt = probe.metric(metric), probe.prompts[0]
     shown = len(prompt) if len(probe.draws.queries) == 1 else prompt.query_start
-    hideable = np.flatnonzero(positions(range(shown)).sparing(FIRST, MARKUP).mask(prompt)).tolist()
+    hideable = np.flatnonzero(positions(range(shown)).without_sinks().mask(prompt)).tolist()
     if not hideable:
         raise MechtaskError("No token comes before the query. Add shots, or use one example.")
     if exact:

@@ -10,9 +10,10 @@ from mechtask.errors import MechtaskError
 from mechtask.tasks.limits import MAX_LABELS
 from mechtask.tasks.rows import Rows, finish, folded, pick_columns
 from mechtask.tasks.sampling import split
-from mechtask.tasks.sheet import TEXT, Sheet, listing, same_name
+from mechtask.tasks.sheet import TEXT, Sheet, same_name
 from mechtask.tasks.spec import Spec, make_template
 from mechtask.tasks.task import Task
+from mechtask.wording import listing
 
 
 def assemble(spec: Spec, sheets: list[Sheet], columns: list[str] | None) -> Task:

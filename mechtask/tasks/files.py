@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 from mechtask.errors import MechtaskError
 from mechtask.tasks.limits import MAX_FILE_BYTES, MAX_WORKBOOK_BYTES
 from mechtask.tasks.objects import cells, from_object, from_records, name_classes
-from mechtask.tasks.sheet import Sheet, is_blank, listing, same_name
+from mechtask.tasks.sheet import Sheet, is_blank, same_name
+from mechtask.wording import listing
 
 HEADER_WITHIN = 50  # rows
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from mechtask.errors import MechtaskError
 from mechtask.tasks.objects import from_object
-from mechtask.tasks.sheet import Sheet, listing
+from mechtask.tasks.sheet import Sheet
 from mechtask.tasks.spec import HubSpec
+from mechtask.wording import listing
 
 PATIENCE = 5.0  # seconds
 

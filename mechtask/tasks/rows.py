@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from mechtask.tasks.files import read_sheet
 from mechtask.tasks.limits import MAX_FIELD_CHARACTERS, MAX_LABEL_CHARACTERS
-from mechtask.tasks.sheet import TEXT, Sheet, is_blank, listing
+from mechtask.tasks.sheet import TEXT, Sheet, is_blank
 from mechtask.tasks.task import Row, Task
+from mechtask.wording import listing
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,5 @@
 """A table as the user gave it, able to name its columns and rows in a message."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -8,12 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mechtask.errors import MechtaskError
+from mechtask.wording import listing
 
 TEXT = pa.large_string()
-
-
-def listing(values: Sequence[str], most: int = 20) -> str:
-    return ", ".join([repr(value[:60]) for value in values[:most]] + ["..."] * (len(values) > most))
 
 
 def same_name(one: str, other: str) -> bool:

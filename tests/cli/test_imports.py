@@ -28,7 +28,7 @@ def imports(*folders):
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_a_room_imports_only_from_rooms_above_it(room):
-    allowed = {*ROOMS[: ROOMS.index(room) + 1], "errors", "hashing"}
+    allowed = {*ROOMS[: ROOMS.index(room) + 1], "errors", "hashing", "wording"}
     own = [(p, name) for p, name in imports(f"mechtask/{room}") if name.split(".")[0] == "mechtask"]
     assert own
     assert [(p.name, name) for p, name in own if f"{name}.".split(".")[1] not in allowed] == []

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK
 
-LEVEL = 0.05
 _MARKS = {
     SAMPLE_MARK: "Model-written sample rows, not the real dataset.",
     INCOMPLETE_MARK: "Incomplete: some planned rows have no scores yet.",

@@ -11,18 +11,8 @@ from mechtask.errors import MechtaskError
 from mechtask.results.records import Table
 from mechtask.results.report import paper
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.grid import (
-    LEVEL,
-    Cell,
-    Grid,
-    Row,
-    Section,
-    cell,
-    interval,
-    number,
-    span,
-)
-from mechtask.results.statistics import holm
+from mechtask.results.report.grid import Cell, Grid, Row, Section, cell, interval, number, span
+from mechtask.results.statistics import LEVEL, holm
 
 Record = dict[str, Any]
 CONTROLS = "Controls that the paper lacks"

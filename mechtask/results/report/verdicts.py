@@ -8,9 +8,9 @@ import pandas as pd
 from mechtask.results.figures import difference_of
 from mechtask.results.report.claims import CLAIMS, MAJORITY, Claim, Relation
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.grid import LEVEL, Cell, Grid, Row, Section, cell, interval, number
+from mechtask.results.report.grid import Cell, Grid, Row, Section, cell, interval, number
 from mechtask.results.report.paper import NORMAL
-from mechtask.results.statistics import Estimate, holm
+from mechtask.results.statistics import LEVEL, Estimate, holm
 
 SUPPORTED, CONTRADICTED, UNDECIDED = "supported", "contradicted", "undecided"
 MARGIN = 0.03

@@ -3,13 +3,13 @@
 import io
 import os
 import re
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import matplotlib as mpl
 
 from mechtask.errors import MechtaskError
+from mechtask.results.files import replacing
 from mechtask.results.report import exports as formats
 from mechtask.results.report.contents import Contents, gather
 from mechtask.results.report.evidence import Evidence
@@ -70,14 +70,10 @@ def _file_names(titles: Iterable[str]) -> list[str]:
 
 
 def _put(path: Path, data: bytes) -> Path:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(data)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(data)
     except OSError as error:
         raise MechtaskError(
             f"Cannot write {path}: {error.strerror}. Free some space or name another folder, "
