@@ -120,6 +120,6 @@ class Finding:
     """With the two above, as in the `Run` that it comes from. Empty if there is none."""
 
     def plot(self) -> "Figure":
-        from mechtask.results.plots import plot_finding
+        from mechtask.results.plots.findings import plot_finding
 
         return plot_finding(self)

@@ -202,7 +202,7 @@ class Results:
 
     def plot(self) -> "Figure":
         """Each condition's accuracy, with its interval."""
-        from mechtask.results.plots import plot_results
+        from mechtask.results.plots.intervals import plot_results
 
         return plot_results(self)
 

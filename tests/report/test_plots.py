@@ -12,7 +12,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
 from mechtask.errors import MechtaskError
-from mechtask.results.plots import plot_finding, plot_results
+from mechtask.results.plots.findings import plot_finding
+from mechtask.results.plots.intervals import plot_results
 from tests.report.synthetic import finding, run_of, together
 
 AWKWARD = r"_a $\nonsense$"
@@ -104,7 +105,7 @@ def test_tokens_keep_line_breaks_and_are_coloured_by_effect():
 def test_nothing_to_draw_is_an_error():
     with pytest.raises(MechtaskError, match="no rows"):
         plot_finding(replace(finding("bars"), frame=finding("bars").frame[:0]))
-    with pytest.raises(MechtaskError, match="plot_finding"):
+    with pytest.raises(MechtaskError, match=r"finding\.plot\(\)"):
         plot_results(run_of({"probe:1": 0.5}, examples=4))
 
 

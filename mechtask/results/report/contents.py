@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from mechtask.results.frames import NAMES
-from mechtask.results.plots import plot_finding, plot_intervals
+from mechtask.results.plots.findings import plot_finding
+from mechtask.results.plots.intervals import plot_intervals
 from mechtask.results.records import Finding
 from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK, Evidence
 from mechtask.results.report.figure_one import figure_one

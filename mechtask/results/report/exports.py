@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from mechtask.results.report.drawing import printable
+from mechtask.results.plots.drawing import printable
 from mechtask.results.report.grid import Cell, Grid
 
 _LATEX = str.maketrans(

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from mechtask.prompts.roles import ROLE_COLOURS
+from mechtask.results.plots.drawing import CHARACTER, LINE, PLAIN, Plot, count_lines, draw_tokens
 from mechtask.results.records import PromptSample
-from mechtask.results.report.drawing import CHARACTER, LINE, PLAIN, Plot, count_lines, draw_tokens
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.grid import interval, number
 from mechtask.results.report.paper import NORMAL

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from mechtask.results.report.drawing import shorten
+from mechtask.results.plots.drawing import shorten
 from mechtask.results.report.grid import Cell, Grid, Row, Section, cell
 from mechtask.results.report.tables import TableView
 

@@ -1,7 +1,7 @@
-"""Figures of results and findings. They are made without pyplot, so they need no display."""
+"""A probe's finding as lines, bars, heatmaps or coloured tokens."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mechtask.errors import MechtaskError
-from mechtask.results.records import Finding
-from mechtask.results.report.drawing import (
+from mechtask.results.plots import series
+from mechtask.results.plots.drawing import (
     CHARACTER,
     LINE,
     PLAIN,
@@ -24,70 +24,10 @@ from mechtask.results.report.drawing import (
     shorten,
     wrap,
 )
-from mechtask.results.report.evidence import Evidence
+from mechtask.results.records import Finding
 
-if TYPE_CHECKING:
-    from mechtask.results.results import Results
-
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"]
-COLOURS += ["#333333", "#882255", "#999933", "#332288", "#999999", "#8c510a"]
 SLANT: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
-MARKERS = "osD^v"
 DIVERGING = colormaps["RdBu_r"].with_extremes(bad="#bbbbbb")
-
-
-def plot_results(results: "Results") -> Figure:
-    """Accuracy with its 95% interval, per condition and task. Dashes mark the majority class."""
-    evidence = Evidence(results)
-    return plot_intervals(evidence.to_plot({name: name for name in evidence.conditions}))
-
-
-def plot_intervals(frame: pd.DataFrame) -> Figure:
-    """Draws shares from 0 to 1. Columns: model, task, row, estimate, low, high and majority."""
-    if frame.empty:
-        raise MechtaskError("No condition has scores to plot. For a probe, use `plot_finding`.")
-    rows, models, tasks = (list(frame[column].unique()) for column in ("row", "model", "task"))
-    columns = min(len(tasks), 6)
-    bands = math.ceil(len(tasks) / columns)
-    labels = [shorten(row, 60) for row in rows]
-    left, panel = 0.25 + 0.066 * max(map(len, labels)), max(1.3, 3.6 / columns)
-    band = 0.15 + len(rows) * (0.13 + 0.07 * len(models))
-    width = left + panel * columns + 0.05
-    per_line = max(1, int(width / (0.8 + 0.066 * max(14, *map(len, models)))))
-    foot = 0.5 + 0.18 * math.ceil((len(models) + 1) / per_line)
-    height = bands * (band + 0.5) - 0.2 + foot
-    # Laid out by hand: a layout engine would double the time that a report takes.
-    figure = Plot(figsize=(width, height))
-    legend: dict[str, Any] = {}
-    for index, task in enumerate(tasks):
-        down, across = divmod(index, columns)
-        x, y = left + across * panel, height - 0.3 - band - down * (band + 0.5)
-        axes = figure.add_axes((x / width, y / height, (panel - 0.22) / width, band / height))
-        legend |= _draw_intervals(axes, frame[frame["task"] == task], rows, models)
-        axes.set_title(shorten(task, int(panel * 14)), y=1, fontweight="bold", **PLAIN)
-        axes.set_yticks(*((range(len(rows)), labels) if across == 0 else ([], [])), **PLAIN)
-    figure.text(0.5, (foot - 0.38) / height, "accuracy (%), 95% interval", ha="center", **PLAIN)
-    _legend(figure, legend, loc="lower center", ncols=per_line, borderaxespad=0.1)
-    return figure
-
-
-def _draw_intervals(
-    axes: Axes, frame: pd.DataFrame, rows: list[str], models: list[str]
-) -> dict[str, Any]:
-    handles = {}
-    axes.hlines(range(len(rows)), 0, 100, color="#e8e8e8", linewidth=0.6, zorder=0)
-    for model, points in frame.groupby("model", sort=False):
-        index = models.index(model)
-        y = points["row"].map(rows.index).to_numpy(float) + _dodge(index, len(models))
-        estimate, low, high = (100 * points[c].to_numpy(float) for c in ("estimate", "low", "high"))
-        axes.hlines(y, low, high, color=_colour(index), lw=1.1)
-        (handles[model],) = axes.plot(estimate, y, ls="", **_style(index))
-    for rate in frame["majority"].dropna().round(3).unique():
-        handles["majority class"] = axes.axvline(100 * rate, color="#777777", ls="--", lw=0.8)
-    axes.set(xlim=(-4, 104), ylim=(len(rows) - 0.4, -0.6), xticks=[0, 50, 100])
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(labelsize=8, left=False)
-    return handles
 
 
 def plot_finding(finding: Finding) -> Figure:
@@ -134,7 +74,7 @@ def _plot_series(finding: Finding) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
     figure.supylabel(wrap(finding.unit, 44), **PLAIN)
     if finding.series:
-        _legend(figure, legend, loc="outside lower center", ncols=min(len(legend), 3))
+        series.legend(figure, legend, loc="outside lower center", ncols=min(len(legend), 3))
     return figure
 
 
@@ -142,18 +82,18 @@ def _draw_line(axes: Axes, points: pd.DataFrame, index: int, names: list[str]) -
     points = points.sort_values("_x")
     x, low, high = (points[column].to_numpy(float) for column in ("_x", "low", "high"))
     if len(points) == 1:
-        axes.vlines(x, low, high, color=_colour(index), lw=1.1)
+        axes.vlines(x, low, high, color=series.colour(index), lw=1.1)
     else:
-        axes.fill_between(x, low, high, color=_colour(index), alpha=0.15, linewidth=0)
+        axes.fill_between(x, low, high, color=series.colour(index), alpha=0.15, linewidth=0)
     line = "-" if len(points) > 1 else ""
-    return axes.plot(x, points["estimate"], ls=line, lw=1.3, **_style(index))[0]
+    return axes.plot(x, points["estimate"], ls=line, lw=1.3, **series.style(index))[0]
 
 
 def _draw_bars(axes: Axes, points: pd.DataFrame, index: int, names: list[str]) -> Any:
-    x = points["_x"] + _dodge(index, len(names))
+    x = points["_x"] + series.dodge(index, len(names))
     axes.axhline(0, color="black", linewidth=0.6)
     axes.vlines(x, points["low"], points["high"], color="black", lw=0.9, zorder=3)
-    return axes.bar(x, points["estimate"], 0.7 / len(names), color=_colour(index))[0]
+    return axes.bar(x, points["estimate"], 0.7 / len(names), color=series.colour(index))[0]
 
 
 def _number_axis(axes: Axes, values: np.ndarray) -> None:
@@ -190,9 +130,9 @@ def _plot_heatmaps(finding: Finding) -> Figure:
 
 def _plot_tokens(finding: Finding) -> Figure:
     prompts = [
-        (", ".join(filter(None, (panel, series))), rows)
+        (", ".join(filter(None, (panel, name))), rows)
         for panel, frame in _groups(finding.frame, finding.panel)
-        for series, rows in _groups(frame, finding.series)
+        for name, rows in _groups(frame, finding.series)
     ]
     scale, columns = _scale(finding.frame["estimate"]), 104
     heights = [LINE * count_lines(list(rows[finding.x]), columns) for _, rows in prompts]
@@ -245,22 +185,3 @@ def _colour_bar(
     bar = figure.colorbar(scale, ax=grid, **place)
     bar.set_label(wrap(unit, 50), **PLAIN)
     bar.ax.tick_params(labelsize=8)
-
-
-def _legend(figure: Figure, handles: dict[str, Any], **place: Any) -> None:
-    # The names go in afterwards: matplotlib 3.9 drops entries that start with an underscore.
-    legend = figure.legend(handles.values(), ["."] * len(handles), frameon=False, **place)
-    for text, name in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=shorten(name, 44), **PLAIN)
-
-
-def _dodge(index: int, count: int) -> float:
-    return 0.7 * (index - (count - 1) / 2) / count
-
-
-def _colour(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
-
-
-def _style(index: int) -> dict[str, Any]:
-    return {"color": _colour(index), "marker": MARKERS[index % len(MARKERS)], "markersize": 3.4}
