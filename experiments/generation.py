@@ -25,7 +25,11 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
 
 
 experiment = mt.Experiment(
-    __doc__, tables, sample_size=(3, 40), sample_tasks=["sample-antonyms", "sample-capitals"]
+    __doc__,
+    tables,
+    sample_size=(3, 40),
+    sample_tasks=["sample-antonyms", "sample-capitals"],
+    open_answers=True,
 )
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Drop the hidden keys and values for real: accuracy, cache size and time, from 4 to 64 shots."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from typing import Any
 
 import mechtask as mt
@@ -15,6 +16,7 @@ def add_options(parser: ArgumentParser) -> None:
 def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
     from mechtask.studies.compression import compression
 
+    run["base"] = replace(run["base"], shots=None)  # the sweep sets them
     return compression(model, task, options.keep, shots=options.sweep, timed=options.timed, **run)
 
 

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from mechtask.cli.experiment import Experiment
 
 _PAPER_SIZE = 15, 500
+_REAL_DATA = (
+    "--paper [--model NAME]    the six datasets, from Hugging Face",
+    "--data DIR --tasks agnews sst2    rows in DIR/<task>/{train,test}.*",
+    "--tasks FILE.csv    your own rows",
+)
+_OPEN_DATA = ("--tasks FILE.csv --open-answers [--model NAME]    your own rows",)
 
 
 def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
@@ -27,6 +33,11 @@ def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
         (experiment.sample_tasks or SAMPLE_TASKS) if on_samples else options.tasks or PAPER_TASKS
     )
     tasks = _load_tasks(names, options)
+    if experiment.open_answers and (closed := [task.name for task in tasks if task.labels]):
+        raise MechtaskError(
+            f"{closed[0]} has classes, and this experiment is for open answers. Add "
+            "--open-answers to decode them as text, or run `representation` to score its labels."
+        )
     size = experiment.sample_size if on_samples else _PAPER_SIZE if options.paper else (None, None)
     sampling: dict[str, Any] = {
         "seeds": options.seeds or size[0],
@@ -56,12 +67,10 @@ def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
     console.print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
     if on_samples:
         console.print(
-            "\nThese rows are model-written samples, not the paper's data. For the real thing:\n"
-            f"  {command} --paper [--model NAME]    the six datasets, from Hugging Face\n"
-            f"  {command} --data DIR --tasks agnews sst2    rows in DIR/<task>/{{train,test}}.*\n"
-            f"  {command} --tasks FILE.csv    your own rows",
-            soft_wrap=True,
+            "\nThese rows are model-written samples, not the paper's data. For the real thing:"
         )
+        for way in _OPEN_DATA if experiment.open_answers else _REAL_DATA:
+            console.print(f"  {command} {way}", soft_wrap=True)
 
 
 def _load_tasks(names: Sequence[str], options: Namespace) -> list[Task]:

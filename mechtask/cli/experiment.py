@@ -23,6 +23,8 @@ class Experiment:
     sample_size: tuple[int, int] = (3, 30)
     """Seeds and examples for a run on the sample tasks, which should take under two minutes."""
     sample_tasks: Sequence[str] | None = None
+    open_answers: bool = False
+    """Whether it is only for tasks without labels."""
     sweeps_shots: bool = False
     """Whether the probe takes all of `--shots` at once, as `options.sweep`."""
 

@@ -2,7 +2,10 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from typing import Any
+
+from mechtask.errors import MechtaskError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _MOST_INDICES = 10_000
@@ -104,6 +107,11 @@ def prompt_keywords(options: Namespace) -> dict[str, Any]:
         "shuffled_labels": options.shuffle_labels,
         "chat": options.chat,
     }
+
+
+def check_drawn_cues(options: Namespace, cues: Sequence[str | None]) -> None:
+    if options.drawn_cues and not any((kind or "").startswith("random") for kind in cues):
+        raise MechtaskError("--drawn-cues needs random cues, such as --cues random_fixed.")
 
 
 def knockout_keywords(options: Namespace) -> dict[str, Any]:

@@ -65,8 +65,7 @@ def score(options: Namespace) -> None:
 
 
 def _inputs(options: Namespace) -> tuple[Draws, Setting]:
-    if options.drawn_cues and not (options.cues or "").startswith("random"):
-        raise MechtaskError("--drawn-cues needs random cues, such as --cues random_fixed.")
+    shared.check_drawn_cues(options, [options.cues])
     task = load_template(options.task)
     draws = Draws.of(task, demos=options.demos or [], queries=options.queries, labelled=False)
     return draws, Setting(draws.shots, options.cues, **shared.prompt_keywords(options))

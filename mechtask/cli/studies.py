@@ -1,8 +1,9 @@
 """The part of an experiment that needs a model: its tables, its probe, or a count of the work."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +24,11 @@ from mechtask.results.terminal import print_finding, print_table
 from mechtask.run.condition import Condition
 from mechtask.run.draws import Draws
 from mechtask.run.evaluate import evaluate
-from mechtask.run.plan import Plan
 from mechtask.run.size import Size, size_of
 from mechtask.run.workers import workers
 from mechtask.studies.comparison import Comparison, Setting, Study
 from mechtask.studies.keeps import keeping
+from mechtask.studies.rehearsal import Rehearsal
 from mechtask.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -45,8 +46,7 @@ def run_tables(
 ) -> None:
     study, store = _study(comparisons, options), Store(options.out)
     with _pool(options) as pool:
-        # A prompt that is too long for the last task should not cost the hours of the first five.
-        usable = [plan.conditions for plan in _plans(study, tasks, options, sampling)]
+        usable = _usable(study, tasks, options, sampling)
         model = _load(options, pool)
         for table in study.tables:
             store.add_table(table)
@@ -67,12 +67,15 @@ def run_probe(
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
-    settings = [
-        Setting(shots, cues, **shared.prompt_keywords(options))
+    shared.check_drawn_cues(options, options.cues or ())
+    bases = [
+        Setting(shots, cues, **shared.prompt_keywords(options)).applied(Condition())
         for shots, cues in product(options.shots, options.cues or [None])
     ]
-    bases = [setting.applied(Condition()) for setting in settings]
+    longest = max(getattr(options, "sweep", None) or options.shots)
+    study = Study(conditions={repr(c): c for c in (replace(b, shots=longest) for b in bases)})
     with _pool(options) as pool:
+        _usable(study, tasks, options, sampling)
         model, run = _load(options, pool), sampling | _running(options, pool)
         for task, base in product(tasks, bases):
             for finding in probe(model, task, options, base=base, **run):
@@ -86,8 +89,8 @@ def dry_run(
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
-    plans = _plans(_study(comparisons, options), tasks, options, sampling)
-    sizes = [size_of(plan) for plan in plans]
+    rehearsal = _rehearsal(_study(comparisons, options), options)
+    sizes = [size_of(rehearsal.plan(Draws.of(task, **sampling))) for task in tasks]
     grid = Grid("task", box=None)
     for heading in ("evaluations", "distinct", "prompt tokens", "tokens to compute"):
         grid.add_column(heading, justify="right")
@@ -122,20 +125,18 @@ def _study(comparisons: Sequence[Comparison], options: Namespace) -> Study:
     return study
 
 
-def _plans(
+def _usable(
     study: Study, tasks: Sequence[Task], options: Namespace, sampling: dict[str, Any]
-) -> Iterator[Plan]:
-    """Checked, and without optional rows that have nothing to act on. Needs no weights."""
+) -> list[dict[str, Condition]]:
+    """A prompt that is too long for the last task should not cost the hours of the first five."""
+    rehearsal = _rehearsal(study, options)
+    return [rehearsal.conditions(Draws.of(task, **sampling)) for task in tasks]
+
+
+def _rehearsal(study: Study, options: Namespace) -> Rehearsal:
     on_cpu = {"device": "cpu"} if shared.uses_workers(options) else {}
     outline, encoder = checkpoint_outline(options.model, **_own_keywords(options) | on_cpu)
-    for task in tasks:
-        plan = Plan(Draws.of(task, **sampling), study.conditions, outline, encoder)
-        for name in sorted(study.optional):
-            if idle := plan.idle(name):
-                note(f"{task.name}: leaving out {name!r}, since {idle} picks nothing.")
-                plan.drop(name)
-        plan.check()
-        yield plan
+    return Rehearsal(study, outline, encoder, note)
 
 
 def _pool(options: Namespace) -> "AbstractContextManager[Pool | None]":

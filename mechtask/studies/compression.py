@@ -17,11 +17,12 @@ from mechtask.models.lens import Model
 from mechtask.prompts.selectors import DEMOS, Selector
 from mechtask.results import figures
 from mechtask.results.records import Finding
-from mechtask.run.condition import Condition
+from mechtask.run.condition import Condition, as_condition
 from mechtask.run.prompting import build_prompt
 from mechtask.studies.classifier import as_kept, compress_each, compressing_backend
 from mechtask.studies.eviction import RULES, KeyNormReadout, Rule, chosen_by
 from mechtask.studies.probe import Measured, Probe
+from mechtask.studies.sweeps import Roles, by_name
 from mechtask.tasks.task import Task
 from mechtask.wording import counted
 
@@ -33,7 +34,7 @@ _REPEATS = 2
 def compression(
     model: Model,
     task: Task,
-    keeps: Sequence[Selector | str] = ("temp", "temp+stop"),
+    keeps: Roles = ("temp", "temp+stop"),
     *,
     shots: Indices = None,
     rules: Sequence[Rule] = RULES,
@@ -47,10 +48,13 @@ def compression(
     by default those from 4 to 64 that the task has rows for.
     """
     probe = _checked(Probe.of(model, task, base, **run))
+    if (own := as_condition(base).shots) is not None:
+        if shots is not None:
+            raise MechtaskError("Give the shots as shots= or in the base, not in both.")
+        shots = own
     possible = [count for count in SWEEP if count <= len(probe.draws.given_demos or task.train)]
     sweep = as_indices(shots, "shots") or possible or SWEEP
-    listed = [keeps] if isinstance(keeps, str | Selector) else keeps
-    budgets = {str(each): as_kept(each) for each in listed}
+    budgets = {name: as_kept(each) for name, each in by_name(keeps).items()}
     measured, rows = _measure(probe, sweep, budgets, rules)
     settings = list(budgets), rules
     report = partial(probe.report, measured, kind="lines", x="shots", settings=settings)
@@ -135,6 +139,8 @@ def _checked(probe: Probe) -> Probe:
         )
     if probe.run.get("workers") is not None:
         raise MechtaskError("Caches are built and timed in this process. Leave out the workers.")
+    if probe.run.get("metrics"):
+        raise MechtaskError("Compression takes no metrics. Use mt.evaluate with mt.keep for those.")
     compressing_backend(probe.model, probe.task)
     return probe
 

@@ -55,10 +55,15 @@ def find_tokens(
     base: Condition | None = None,
     **run: Any,
 ) -> Selector:
-    """The search alone, by default for seed 0: a selector of `tokens` demonstration tokens."""
+    """The search alone, by default for seed 0: a selector of `tokens` demonstration tokens.
+
+    They are those of `discover` with this one budget. Further budgets change the search's steps.
+    """
+    if isinstance(tokens, Iterable):
+        raise MechtaskError("find_tokens takes one number of tokens. For several, use mt.discover.")
     probe = Probe.of(model, task, base, **{"seeds": 1} | run)
     prompts = probe.prompts
-    (found, *_) = _choose(probe, prompts, _budgets(prompts, tokens, ()), training_rows).values()
+    found, *_ = _choose(probe, prompts, _budgets(prompts, tokens, ()), training_rows).values()
     return found
 
 

@@ -15,25 +15,26 @@ from mechtask.prompts.selectors import Mask, Selector
 class Found(Selector):
     """Serves any query after those demonstrations, and refuses every other prompt."""
 
-    places: tuple[tuple[str, tuple[int, ...]], ...]
-    """Pairs of a hash of all that comes before the query, and the positions picked there."""
+    places: tuple[tuple[str, int, tuple[int, ...]], ...]
+    """A hash of all that comes before the query, a seed, and the positions picked there."""
 
     @classmethod
     def of(cls, picks: Iterable[tuple[Prompt, Iterable[int]]]) -> "Found":
-        places = {_prefix_key(prompt): tuple(sorted(map(int, kept))) for prompt, kept in picks}
-        return cls(tuple(places.items()))
+        return cls(tuple((_prefix_key(p), p.seed, tuple(sorted(map(int, at)))) for p, at in picks))
 
     def pick(self, prompt: Prompt, scope: Mask) -> Mask:
-        positions = dict(self.places).get(_prefix_key(prompt))
-        if positions is None:
+        own = _prefix_key(prompt)
+        by_seed = {seed: positions for prefix, seed, positions in self.places if prefix == own}
+        if not by_seed:
             raise MechtaskError(
                 f"{self} was found for other demonstrations than those of {prompt.name}. Use the "
                 "same seeds, shots, cues and tokenizer, or run mt.discover for these."
             )
-        return np.isin(np.arange(len(scope)), positions)
+        # Seeds can share their demonstrations, and still differ in a random pick.
+        return np.isin(np.arange(len(scope)), by_seed.get(prompt.seed, by_seed[min(by_seed)]))
 
     def __repr__(self) -> str:
-        sizes = "/".join(str(len(positions)) for _, positions in self.places)
+        sizes = "/".join(str(len(positions)) for *_, positions in self.places)
         return f"found({sizes} tokens, {digest(repr(self.places))[:8]})"
 
 

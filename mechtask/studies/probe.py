@@ -195,13 +195,14 @@ class Probe:
         seeds, examples = (rows[axis].unique().tolist() for axis in ("seed", "example"))
         legend = [frame[c].unique().tolist() for c in map(drawing.get, ("series", "panel")) if c]
         described = [*measured.names.values(), seeds, examples, title, drawing, legend, settings]
-        plain = self.base == Condition(shots=DEFAULT_SHOTS)
+        evident = self.base.shots == DEFAULT_SHOTS or drawing["x"] == "shots"
+        base = replace(self.base, shots=None) if evident else self.base
         finding = Finding(
             name=f"{name} {digest(repr(described))[:8]}",
             title=title,
             caption=(
                 f"{caption} {counted(len(seeds), 'seed')}, {counted(len(examples), 'example')}"
-                f"{'' if plain else f', on top of {self.base!r}'}."
+                f"{'' if base == Condition() else f', on top of {base!r}'}."
             ),
             model=run.model,
             task=run.task,

@@ -25,11 +25,15 @@ _ROLES: dict[str, Selector] = {name: getattr(s, name.upper()) for name in _SELEC
 
 
 def named_roles(roles: Roles) -> dict[str, Selector]:
+    return {name: role_selector(role) for name, role in by_name(roles).items()}
+
+
+def by_name(roles: Roles) -> dict[str, str | Selector]:
     if isinstance(roles, Mapping):
-        named = {str(name): role_selector(role) for name, role in roles.items()}
+        named = {str(name): role for name, role in roles.items()}
     else:
         listed = list(dict.fromkeys([roles] if isinstance(roles, str | Selector) else roles))
-        named = {str(role): role_selector(role) for role in listed}
+        named = {str(role): role for role in listed}
         if len(named) < len(listed):
             raise MechtaskError('Two roles print alike. Name them, as in {"mine": selector}.')
     if not named:

@@ -1,5 +1,6 @@
 """Task vectors: can one vector from a few-shot prompt stand in for its demonstrations?"""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -95,6 +96,30 @@ def _check(probe: Probe, top_heads: int, rows: int) -> None:
         raise MechtaskError(
             "Heads are ranked with shuffled labels, and one label cannot be shuffled. Use more "
             "shots, or leave Todd's method out with --top-heads 0."
+        )
+    if top_heads:
+        _check_shuffling(probe)
+
+
+def _check_shuffling(probe: Probe) -> None:
+    """Heads are ranked by what they restore, so the shuffled prompts must have lost something."""
+
+    def labels(kind: Any, seed: int) -> list[str]:
+        demos = probe.draws.demos(seed, probe.base.shots)
+        return replace(probe.base, labels=kind).shown_labels(demos, seed)
+
+    seeds = probe.draws.seeds
+    alike = [s for s in seeds if labels("shuffled", s) == labels(probe.base.labels, s)]
+    if len(alike) == len(seeds):
+        raise MechtaskError(
+            "Heads are ranked with shuffled labels, and here those are the clean prompts' labels. "
+            "Use unshuffled demonstrations of several classes, or --top-heads 0."
+        )
+    if alike:
+        warnings.warn(
+            f"Shuffling leaves the labels of seeds {alike} as they are, which dilutes the heads' "
+            "effects. --balanced avoids that.",
+            stacklevel=4,
         )
 
 

@@ -170,3 +170,19 @@ def test_the_example_in_the_design_runs_as_written(tiny, shared, monkeypatch, tm
     assert {*columns.split(), "top_token", "gold_in_demos"} <= set(names["results"].frame)
     assert len(names["results"].frame) == (2 * 2 * 6 if tiny else 2 * 5 * 100)
     assert names["results"].summary()["condition"].tolist() == ["normal", "cut"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run generation", "sample-reviews has classes"),
+        ("run layers --drawn-cues", "needs random cues"),
+        ("run layers --shots 1 48", "the model's context is 2048"),
+        ("run kv_compression --shots 1 48", "the model's context is 2048"),
+    ],
+)
+def test_a_run_that_cannot_end_well_loads_no_weights(command, line, message, capsys, monkeypatch):
+    monkeypatch.delattr("mechtask.cli.studies.load_model")
+    with pytest.raises(SystemExit, match="1"):
+        command(line)
+    assert message in capsys.readouterr().err

@@ -197,6 +197,22 @@ def test_the_study_reports_what_the_classifiers_do(model, tmp_path, monkeypatch)
     assert resumed.frame.equals(accuracy.frame)
 
 
+def test_the_study_drops_nothing_that_it_is_given(model):
+    run = {"demos": DEMOS, "queries": QUERIES, "timed": 0, "rules": ["roles"]}
+    base = mt.Condition(shots=1, instruction=False)
+    accuracy, _ = compression(model, TASK, {"mine": mt.LABEL}, base=base, **run)
+    assert accuracy.frame[["budget", "shots"]].drop_duplicates().values.tolist() == [["mine", 1]]
+    assert accuracy.caption.endswith("on top of Condition(instruction=False).")
+    alike = [mt.where(lambda token: token.id % 2), mt.where(lambda token: token.id % 3)]
+    for options, message in [
+        ({"base": base, "shots": 2}, "not in both"),
+        ({"keeps": alike}, "print alike"),
+        ({"metrics": {"one": lambda reading: 1}}, "no metrics"),
+    ]:
+        with pytest.raises(mt.MechtaskError, match=message):
+            compression(model, TASK, **options, **run)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "options", "title"),

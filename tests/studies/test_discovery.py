@@ -185,3 +185,19 @@ def test_open_answers(model, task):
 def test_refusals(model, task, options, message):
     with pytest.raises(mt.MechtaskError, match=message):
         mt.discover(model, task, **RUN | options)
+
+
+def test_seeds_that_share_demonstrations_have_random_tokens_of_their_own(model, task):
+    def divergence(seeds):
+        given = {"demos": task.train[:2], "examples": 2, "training_rows": 1, "tokens": 12}
+        frame = mt.discover(model, task, seeds=seeds, **given).divergence.frame
+        return frame.set_index("method").loc["random", "estimate"]
+
+    first, second = divergence([0]), divergence([1])
+    assert first != pytest.approx(second, rel=0.1)
+    assert divergence([0, 1]) == pytest.approx((first + second) / 2)
+
+
+def test_find_tokens_takes_one_budget(model, task):
+    with pytest.raises(mt.MechtaskError, match="one number"):
+        mt.find_tokens(model, task, [8, 4])

@@ -151,6 +151,8 @@ def test_a_role_without_tokens_is_left_out_aloud():
     [
         ({"shots": 0}, "at least 1 shot"),
         ({"shots": 1}, "cannot be shuffled"),
+        ({"base": mt.Condition(labels="shuffled")}, "clean prompts' labels"),
+        ({"demos": [TRAIN[0], TRAIN[3]]}, "clean prompts' labels"),
         ({"top_heads": 13}, "12 heads"),
         ({"layers": 3}, "no layer 3"),
         ({"shots": 9, "seeds": 1}, "no training row left"),

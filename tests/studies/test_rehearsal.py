@@ -1,0 +1,54 @@
+"""The quick look at a study's prompts, against building all of them."""
+
+from dataclasses import replace
+
+import pytest
+
+import mechtask as mt
+from mechtask.models.outline import checkpoint_outline
+from mechtask.run.draws import Draws
+from mechtask.studies.comparison import Study
+from mechtask.studies.rehearsal import Rehearsal
+from tests.engine.cases import TASK
+from tests.tiny import tiny_folder
+
+NO_STOPWORDS = mt.Condition(delete=mt.STOPWORD | mt.query(mt.STOPWORD))
+STUDY = Study(
+    conditions={"normal": mt.Condition(), "w/o stop": NO_STOPWORDS}, optional={"w/o stop"}
+)
+PLAIN = [f"Oil fell {'far ' * i}down" for i in range(30)]
+
+
+def draws(texts):
+    rows = [{"text": text, "label": "World"} for text in texts]
+    return Draws.of(TASK, demos=rows[:1], queries=rows[1:])
+
+
+@pytest.fixture
+def rehearsal():
+    return Rehearsal(STUDY, *checkpoint_outline(str(tiny_folder())), print)
+
+
+@pytest.mark.parametrize(
+    ("texts", "usable"),
+    [
+        ([*PLAIN, "the " * 200], ["normal", "w/o stop"]),
+        ([*PLAIN, "the oil"], ["normal", "w/o stop"]),
+        (PLAIN, ["normal"]),
+    ],
+    ids=["in the longest query", "in a short query", "nowhere"],
+)
+def test_an_optional_row_stays_if_any_query_has_its_tokens(rehearsal, texts, usable, capsys):
+    quick = rehearsal.conditions(draws(texts))
+    assert ("leaving out" in capsys.readouterr().out) == (len(usable) == 1)
+    assert quick == rehearsal.plan(draws(texts)).conditions
+    assert list(quick) == usable
+
+
+def test_the_query_with_most_tokens_is_refused_though_it_has_few_characters(rehearsal):
+    many = draws(["the oil", *(f"the{' season' * 20} {i}" for i in range(20)), "😀" * 40])
+    *others, longest = (len(each.prompt) for each in rehearsal.plan(many).layouts("normal"))
+    assert max(others) + 20 < longest
+    narrow = replace(rehearsal, outline=replace(rehearsal.outline, context=longest))
+    with pytest.raises(mt.MechtaskError, match="example 20"):
+        narrow.conditions(many)
