@@ -55,7 +55,7 @@ def print_finding(finding: Finding, console: Console) -> None:
     grid = _grid(names, [finding.unit])
     for row in rows.to_dict("records"):
         figure = _interval("{:.3g}", row["estimate"], row.get("low"), row.get("high"))
-        grid.add_row(*(_text(row[name]) for name in names), _text(figure))
+        grid.add_row(*(_text(_short(row[name])) for name in names), _text(figure))
     console.print(_text(f"{finding.title}: {finding.task} on {finding.model}", "bold"))
     console.print(grid)
     note = finding.caption
@@ -145,6 +145,10 @@ def _grid(words: list[str], figures: list[str]) -> Grid:
 def _interval(form: str, estimate: float, low: float | None, high: float | None) -> str:
     ends = "" if pd.isna(low) else f" [{form.format(low)}, {form.format(high)}]"
     return _number(estimate, form) + ends
+
+
+def _short(value: object) -> object:
+    return f"{value:.4g}" if isinstance(value, float) else value
 
 
 def _number(value: float, form: str) -> str:

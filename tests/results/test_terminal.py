@@ -63,6 +63,12 @@ def test_a_large_finding_shows_its_largest_effects():
     assert "20 of 100 rows" in text and "[b]" in text
 
 
+def test_a_mean_along_the_axis_is_rounded():
+    frame = pd.DataFrame({"tokens": [172 / 3], "estimate": [1]})
+    text = shown(print_finding, Finding("f", "F", "", "m", "t", frame, "lines", "tokens", "nats"))
+    assert ["57.33", "1"] in [line.split() for line in text.splitlines()]
+
+
 def test_each_line_shows_both_of_its_extremes():
     frame = pd.DataFrame(
         {"role": role, "layer": layer, "estimate": scale * layer, "low": -1, "high": 99}
