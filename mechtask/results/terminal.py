@@ -16,6 +16,7 @@ from mechtask.results.statistics import LEVEL
 from mechtask.wording import counted, spelt_out
 
 _FINDING_ROWS = 20
+_SHOWN_WHOLE = 50  # rows; a small table with gaps is harder to read than all of it
 _CLOSED = {"choice_accuracy": ("choice", 100, "{:.1f}"), "non_label": ("no\nlabel", 100, "{:.1f}")}
 _OPEN = {"logprob": ("logprob\n(nats)", 1, "{:.2f}")}
 """The metrics beside accuracy, each with its heading, scale and format."""
@@ -119,7 +120,7 @@ def _legend(rows: pd.DataFrame, table: Table) -> str:
 def _most_telling(finding: Finding) -> pd.DataFrame:
     """Panels and lines take turns, so that none crowds the others out."""
     frame = finding.frame.reset_index(drop=True)
-    if len(frame) <= _FINDING_ROWS:
+    if len(frame) <= _SHOWN_WHOLE:
         return frame
     is_lines = finding.kind == "lines"
     names = (finding.panel, finding.series if is_lines else None)
