@@ -5,7 +5,7 @@ READY := .venv/installed
 # A process per core, each on one thread, beats threads that wait for each other on tiny models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-slow lint bench bench-quick bench-gpu
+.PHONY: run test test-slow lint bench bench-quick bench-growth bench-gpu
 
 run: $(READY)
 	$(BIN)/python experiments/repetition.py $(ARGS)
@@ -26,6 +26,9 @@ bench: $(READY)
 
 bench-quick: $(READY)
 	$(BIN)/python -m benchmarks.speed --quick $(ARGS)
+
+bench-growth: $(READY)
+	$(BIN)/python -m benchmarks.growth $(ARGS)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import mechtask as mt
-from benchmarks import gpu
+from benchmarks import gpu, growth
 from benchmarks.job import Job
 from benchmarks.race import race
 from benchmarks.ways import stock_copy, way_c
@@ -31,6 +31,12 @@ def test_every_way_gives_our_answers(job):
 def test_way_c_hides_from_a_layer_on(job):
     expected = job.ours(mt.knockout(mt.CONTENT, layers=[1, 2]))
     np.testing.assert_allclose(way_c(job, job.prompts, 4, from_layer=1), expected, atol=1e-4)
+
+
+def test_a_growth_case_does_as_much_work_as_its_factor_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    case = growth.cases()["`compress`, classify"]
+    assert [len(case(factor)()) for factor in (1, 2)] == [50, 100]
 
 
 @pytest.mark.slow
