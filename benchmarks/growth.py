@@ -57,7 +57,7 @@ def cases() -> dict[str, Case]:
         ),
         "`hook`": _library(lambda *on, **size: mt.evaluate(*on, {"own": halve}, **size, **run)),
         "a plain hook": _library(
-            lambda *on, **size: mt.evaluate(*on, {"own": pair}, **size, **run)
+            lambda *on, **size: mt.evaluate(*on, {"own": pair}, **size, **run), examples=5
         ),
         "`read`": _library(
             lambda *on, **size: mt.read(*on, {"last": mt.LAST}, "resid_post", **size, **run)
@@ -102,11 +102,11 @@ def _prompts(command: str, factor: int) -> Callable[[], object]:
     return _command(f"{command} --task sample-topics --demos demos.csv --queries queries.csv")
 
 
-def _library(call: Callable[..., object]) -> Case:
+def _library(call: Callable[..., object], examples: int = 50) -> Case:
     def case(factor: int) -> Callable[[], object]:
         _save_rows()
         return partial(
-            call, mt.load_model(_model()), mt.load_task("rows.csv"), examples=50 * factor
+            call, mt.load_model(_model()), mt.load_task("rows.csv"), examples=examples * factor
         )
 
     return case
