@@ -103,7 +103,8 @@ class Results:
         names = list((table.rows | table.controls).values())
         parts = [kept for part in self._parts if (kept := part.only(names)).run.conditions]
         groups = frames.by_model_and_task(parts).values()
-        run = [group for group in groups if _has_table(frames.condition_order(group), table)]
+        signs = self._signs_of(table)
+        run = [group for group in groups if signs.intersection(frames.condition_order(group))]
         return Results([part for group in run for part in frames.on_common_cells(group)], [table])
 
     def summary(self, baseline: str | None = None) -> pd.DataFrame:
@@ -190,7 +191,7 @@ class Results:
             | contrasts.contrast(conditions, name, baseline, metric)
             | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
             for (model, task), conditions in self._groups.items()
-            if _has_table(conditions, table)
+            if self._signs_of(table).intersection(conditions)
             for control, section in ((False, table.rows), (True, table.controls))
             for row, name in section.items()
             if len(conditions.get(name, ()))
@@ -231,6 +232,14 @@ class Results:
             for names, parts in frames.by_model_and_task(self._parts).items()
         }
 
+    def _signs_of(self, table: Table) -> set[str]:
+        """The conditions that show it to have been run on a task: not those that tables share."""
+        headings = table.rows | table.controls
+        others = (other.rows | other.controls for other in self.tables if other.name != table.name)
+        shared = {name for other in others for name in other.values()}
+        compared = set(headings.values()) - {headings[table.baseline]}
+        return compared - shared or compared or set(headings.values())
+
     def _meanings(self) -> dict[tuple[str, str], tuple[str, str]]:
         return {
             (run.task, name): (run.draws_key, description)
@@ -246,10 +255,3 @@ class Results:
 def _check_name(kind: str, name: str, known: list[str]) -> None:
     if name not in known:
         raise MechtaskError(f"There is no {kind} {name!r}. Choose from {sorted(set(known))}.")
-
-
-def _has_table(conditions: Iterable[str], table: Table) -> bool:
-    """Tables share baselines, so a baseline alone is no sign that this one was run on a task."""
-    headings = table.rows | table.controls
-    others = set(headings.values()) - {headings[table.baseline]}
-    return not (others or set(headings.values())).isdisjoint(conditions)

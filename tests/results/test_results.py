@@ -175,3 +175,11 @@ def test_a_printed_summary_shows_accuracy_and_difference_in_80_columns():
     assert lines[3].split() == ["cut", *(f"{summary[n][1]:.3f}" for n in [*names, "p_holm"])]
     assert max(map(len, lines)) <= 80
     assert "margin" in repr(summary[["margin"]])
+
+
+def test_rows_that_two_tables_share_are_no_sign_that_both_were_run():
+    other = Table("o", "O", {"All": "normal", "Blind": "blind", "Swap": "swap"}, "All")
+    both = results_of(THREE | {"swap": 0.5}, task="both")
+    results = Results.concat([results_of(THREE, task="one"), both, Results(tables=[TABLE, other])])
+    assert set(results.table(TABLE)["task"]) == {"one", "both"}
+    assert set(results.table(other)["task"]) == set(results.within(other).frame["task"]) == {"both"}
