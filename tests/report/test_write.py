@@ -1,10 +1,10 @@
 import base64
 import csv
 import html
+import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -124,11 +124,11 @@ def test_sparse_results_still_give_a_report(results, expected, tmp_path):
 def test_a_failed_write_leaves_the_old_files(tmp_path, monkeypatch):
     before = {path: path.read_bytes() for path in write_report(Results(), tmp_path)}
 
-    def fill_the_disk(path, data):
-        path.write_text("half")
+    def fill_the_disk(descriptor):
+        os.ftruncate(descriptor, 4)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(MechtaskError, match="No space left"):
         write_report(run_of({"a": 0.5}, examples=4), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
