@@ -1,7 +1,6 @@
 """Drop the hidden keys and values for real: accuracy, cache size and time, from 4 to 64 shots."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from typing import Any
 
 import mechtask as mt
@@ -16,8 +15,7 @@ def add_options(parser: ArgumentParser) -> None:
 def probe(model: Any, task: Any, options: Namespace, **run: Any) -> list[Any]:
     from mechtask.studies.compression import compression
 
-    run["base"] = replace(run["base"], shots=None)  # the sweep sets them
-    return compression(model, task, options.keep, shots=options.sweep, timed=options.timed, **run)
+    return compression(model, task, options.keep, shots=options.shots, timed=options.timed, **run)
 
 
 experiment = mt.Experiment(

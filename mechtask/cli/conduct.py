@@ -59,7 +59,9 @@ def conduct(experiment: "Experiment", options: Namespace, command: str) -> None:
     if experiment.tables:
         studies.run_tables(experiment.tables(options), tasks, options, sampling, console)
     if experiment.probe:
-        studies.run_probe(experiment.probe, tasks, options, sampling, console)
+        studies.run_probe(
+            experiment.probe, experiment.sweeps_shots, tasks, options, sampling, console
+        )
     stored = load_results(options.out)
     written = write_report(stored, options.out)
     for earlier in earlier_notes(stored.runs):

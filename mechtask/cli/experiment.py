@@ -26,7 +26,7 @@ class Experiment:
     open_answers: bool = False
     """Whether it is only for tasks without labels."""
     sweeps_shots: bool = False
-    """Whether the probe takes all of `--shots` at once, as `options.sweep`."""
+    """Whether the probe takes all of `--shots` at once, as `options.shots`, and not in `base`."""
 
     def main(self, arguments: Sequence[str] | None = None, program: str | None = None) -> None:
         parser = self._parser(program)
@@ -44,9 +44,8 @@ class Experiment:
         add("--paper", action="store_true", help="the six tasks at 15 seeds and 500 examples")
         add("--seeds", type=shared.positive, metavar="N", help="draws of demonstrations")
         add("--examples", type=shared.positive, metavar="N", help="test examples per seed")
-        parser.set_defaults(shots=[4])
-        dest, default = ("sweep", "a range of them") if self.sweeps_shots else ("shots", "4")
-        add("--shots", dest=dest, type=int, nargs="+", metavar="N", help=f"default: {default}")
+        shots, said = (None, "4 to 64") if self.sweeps_shots else ([4], "4")
+        add("--shots", default=shots, type=int, nargs="+", metavar="N", help=f"default: {said}")
         add("--balanced", action="store_true", help="draw every class alike")
         add("--out", default="results", metavar="DIR", help="store and report (default: results)")
         shared.add_engine_option(parser)

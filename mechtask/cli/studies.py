@@ -22,13 +22,14 @@ from mechtask.results.results import Results
 from mechtask.results.store import Store
 from mechtask.results.terminal import print_finding, print_table
 from mechtask.run.condition import Condition
-from mechtask.run.draws import Draws
+from mechtask.run.draws import DEFAULT_SHOTS, Draws
 from mechtask.run.evaluate import evaluate
-from mechtask.run.size import Size, size_of
+from mechtask.run.size import Size
 from mechtask.run.workers import workers
 from mechtask.studies.comparison import Comparison, Setting, Study
 from mechtask.studies.keeps import keeping
 from mechtask.studies.rehearsal import Rehearsal
+from mechtask.studies.sweeps import shot_counts
 from mechtask.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -62,20 +63,28 @@ def run_tables(
 
 def run_probe(
     probe: Callable[..., Sequence[Finding]],
+    sweeps_shots: bool,
     tasks: Sequence[Task],
     options: Namespace,
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
     shared.check_drawn_cues(options, options.cues or ())
+    prompting = shared.prompt_keywords(options)
     bases = [
-        Setting(shots, cues, **shared.prompt_keywords(options)).applied(Condition())
-        for shots, cues in product(options.shots, options.cues or [None])
+        Setting(shots, cues, **prompting).applied(Condition())
+        for shots, cues in product(
+            [DEFAULT_SHOTS] if sweeps_shots else options.shots, options.cues or [None]
+        )
     ]
-    longest = max(getattr(options, "sweep", None) or options.shots)
-    study = Study(conditions={repr(c): c for c in (replace(b, shots=longest) for b in bases)})
+    if sweeps_shots:
+        bases = [replace(base, shots=None) for base in bases]
     with _pool(options) as pool:
-        _usable(study, tasks, options, sampling)
+        rehearsal = _rehearsal(Study(), options)
+        for draws in (Draws.of(task, **sampling) for task in tasks):
+            most = max(shot_counts(draws, options.shots))
+            longest = {repr(base): replace(base, shots=most) for base in bases}
+            replace(rehearsal, study=Study(conditions=longest)).conditions(draws)
         model, run = _load(options, pool), sampling | _running(options, pool)
         for task, base in product(tasks, bases):
             for finding in probe(model, task, options, base=base, **run):
@@ -90,7 +99,7 @@ def dry_run(
     console: Console,
 ) -> None:
     rehearsal = _rehearsal(_study(comparisons, options), options)
-    sizes = [size_of(rehearsal.plan(Draws.of(task, **sampling))) for task in tasks]
+    sizes = [rehearsal.size(Draws.of(task, **sampling)) for task in tasks]
     grid = Grid("task", box=None)
     for heading in ("evaluations", "distinct", "prompt tokens", "tokens to compute"):
         grid.add_column(heading, justify="right")

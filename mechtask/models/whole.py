@@ -53,6 +53,7 @@ class WholeBackend:
         window = Window.ending_at(layout, len(ids), len(ids))
         try:
             with intervening(self._model, intervention, window):
-                return self._model(tokens)[0, -1].clone()
+                # Told to pad on the left, it would hide a BOS that is also the padding token.
+                return self._model(tokens, padding_side="right")[0, -1].clone()
         except HookError as error:
             raise HookError(f"{error}, on {layout.prompt.name}.") from error.__cause__

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from enum import IntEnum
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -63,14 +62,13 @@ _PARTS = 1 << 20
 _BLANK = _PARTS * len(Role)
 
 
-@lru_cache(maxsize=1024)  # every seed and variant has the same queries
-def split_field(text: str, stopwords: frozenset[str], part: int) -> tuple[Piece, ...]:
+def split_field(text: str, stopwords: frozenset[str], part: int) -> list[Piece]:
     def role(word: str) -> Role | None:
         if word.isspace():
             return None
         return Role.STOPWORD if word.lower() in stopwords else Role.CONTENT
 
-    return tuple(Piece(word, role(word), part) for word in _WORD_MARK_OR_BLANKS.findall(text))
+    return [Piece(word, role(word), part) for word in _WORD_MARK_OR_BLANKS.findall(text)]
 
 
 def character_codes(pieces: Iterable[Piece]) -> Int[np.ndarray, " char"]:

@@ -1,9 +1,9 @@
 """How a prompt departs from the task's plain one."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from mechtask.errors import MechtaskError
 from mechtask.prompts.cues import CueRow, Cues
@@ -25,6 +25,15 @@ class Variant:
     """`shuffled` gives each demonstration another one's label."""
     chat: bool = False
     """Whether demonstrations are turns of the model's chat template."""
+
+    @staticmethod
+    def of(keywords: Mapping[str, Any]) -> "Variant":
+        known = [field.name for field in fields(Variant)]
+        if unknown := [name for name in keywords if name not in known]:
+            raise MechtaskError(
+                f"{unknown[0]}= is not taken here. A prompt can vary in: {', '.join(known)}."
+            )
+        return Variant(**keywords)
 
     def __post_init__(self) -> None:
         if isinstance(self.cues, str):

@@ -184,14 +184,14 @@ class Results:
         figures.check_metric(self.frame, metric)
         headings = table.rows | table.controls
         _check_name("row", table.baseline, list(headings))
-        baseline = headings[table.baseline]
+        baseline, signs = headings[table.baseline], self._signs_of(table)
         records = [
             {"model": model, "task": task, "row": row, "condition": name, "control": control}
             | figures.interval(figures.mean_of(conditions[name], metric))
             | contrasts.contrast(conditions, name, baseline, metric)
             | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
             for (model, task), conditions in self._groups.items()
-            if self._signs_of(table).intersection(conditions)
+            if signs.intersection(conditions)
             for control, section in ((False, table.rows), (True, table.controls))
             for row, name in section.items()
             if len(conditions.get(name, ()))

@@ -40,7 +40,7 @@ def build_prompts(
         queries=queries,
         labelled=False,
     )
-    outline, encoder, chosen = outline_of(model), encoder_of(model), Variant(**variant)
+    outline, encoder, chosen = outline_of(model), encoder_of(model), Variant.of(variant)
     prompts = []
     for seed in draws.seeds:
         builder = PromptBuilder(

@@ -53,7 +53,7 @@ def compress(
     `keep` may be a name such as "temp+stop". With `rule` "random", "recent" or "key-norm" it only
     says how many tokens stay. Further keywords are `Condition`'s: cues, instruction, chat, ...
     """
-    return compress_each(model, task, demos, [keep], Variant(**variant), rule, seed)[0]
+    return compress_each(model, task, demos, [keep], Variant.of(variant), rule, seed)[0]
 
 
 def compress_each(

@@ -12,7 +12,7 @@ import pandas as pd
 
 from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import keep
-from mechtask.hooks.part import Indices, as_indices
+from mechtask.hooks.part import Indices
 from mechtask.models.lens import Model
 from mechtask.prompts.selectors import DEMOS, Selector
 from mechtask.results import figures
@@ -22,11 +22,10 @@ from mechtask.run.prompting import build_prompt
 from mechtask.studies.classifier import as_kept, compress_each, compressing_backend
 from mechtask.studies.eviction import RULES, KeyNormReadout, Rule, chosen_by
 from mechtask.studies.probe import Measured, Probe
-from mechtask.studies.sweeps import Roles, by_name
+from mechtask.studies.sweeps import Roles, by_name, shot_counts
 from mechtask.tasks.task import Task
 from mechtask.wording import counted
 
-SWEEP = (4, 8, 16, 32, 64)
 FULL = "full cache"
 _REPEATS = 2
 
@@ -52,8 +51,7 @@ def compression(
         if shots is not None:
             raise MechtaskError("Give the shots as shots= or in the base, not in both.")
         shots = own
-    possible = [count for count in SWEEP if count <= len(probe.draws.given_demos or task.train)]
-    sweep = as_indices(shots, "shots") or possible or SWEEP
+    sweep = shot_counts(probe.draws, shots)
     budgets = {name: as_kept(each) for name, each in by_name(keeps).items()}
     measured, rows = _measure(probe, sweep, budgets, rules)
     settings = list(budgets), rules

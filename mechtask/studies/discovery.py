@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -144,8 +145,8 @@ class _Budget:
 
 
 def _budgets(prompts: Sequence[Prompt], tokens: Indices, shares: Sequence[float]) -> list[_Budget]:
-    if not np.isfinite(shares).all():
-        raise MechtaskError(f"Shares are numbers such as 0.5, not {shares}.")
+    if not all(isinstance(share, Real) and np.isfinite(share) for share in shares):
+        raise MechtaskError(f"Shares are numbers such as 0.5, not {shares!r}.")
     rival = [(kept("temp+stop") & HIDEABLE).count(prompt) for prompt in prompts]
     budgets = [
         _Budget(size, counted(size, "token"), (size,) * len(prompts))

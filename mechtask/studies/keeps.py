@@ -6,21 +6,12 @@ from operator import or_
 from mechtask.errors import MechtaskError
 from mechtask.hooks.intervention import Intervention, keep, knockout
 from mechtask.prompts import selectors as s
+from mechtask.studies.sweeps import DEMO_ROLES, role_selector
 
-_ROLES = {
-    "label": s.LABEL,
-    "indicator": s.INDICATOR,
-    "input_cue": s.INPUT_CUE,
-    "output_cue": s.OUTPUT_CUE,
-    "input_break": s.INPUT_BREAK,
-    "output_break": s.OUTPUT_BREAK,
-    "stopword": s.STOPWORD,
-    "content": s.CONTENT,
-}
 _GROUPS = {
-    "normal": set(_ROLES),
+    "normal": set(DEMO_ROLES),
     "nothing": set(),
-    "temp": set(_ROLES) - {"stopword", "content"},
+    "temp": set(DEMO_ROLES) - {"stopword", "content"},
     "stop": {"stopword", "input_break", "output_break", "label"},
     "cont": {"content", "label"},
     "breaks": {"input_break", "output_break"},
@@ -34,7 +25,7 @@ def kept(names: str) -> s.Selector:
         return s.DEMOS - s.DEMOS
     parts = [s.TEMPLATE] if roles >= _GROUPS["temp"] else []
     rest = roles - _GROUPS["temp"] if parts else roles
-    return reduce(or_, parts + [selector for name, selector in _ROLES.items() if name in rest])
+    return reduce(or_, parts + [role_selector(name) for name in DEMO_ROLES if name in rest])
 
 
 def keeping(names: str) -> Intervention:
@@ -48,9 +39,8 @@ def keeping(names: str) -> Intervention:
 def _roles(names: str) -> set[str]:
     roles: set[str] = set()
     for name in (part.strip().lower() for part in names.split("+")):
-        if name not in _GROUPS and name not in _ROLES:
-            raise MechtaskError(
-                f"Cannot keep {name!r}. Join any of these with +: {', '.join([*_GROUPS, *_ROLES])}."
-            )
+        if name not in _GROUPS and name not in DEMO_ROLES:
+            known = ", ".join([*_GROUPS, *DEMO_ROLES])
+            raise MechtaskError(f"Cannot keep {name!r}. Join any of these with +: {known}.")
         roles |= _GROUPS.get(name, {name})
     return roles

@@ -10,6 +10,7 @@ from mechtask.prompts.prompt import ModelOutline
 from mechtask.run.condition import Condition
 from mechtask.run.draws import Draws
 from mechtask.run.plan import Plan
+from mechtask.run.size import Size, size_of
 from mechtask.studies.comparison import Study
 
 _LONGEST = 8  # queries; a text can have a token more or less inside a prompt than alone
@@ -46,3 +47,6 @@ class Rehearsal:
         except MechtaskError:  # a row that is idle on these may still act on another query
             plan = self.plan(draws)
         return plan.conditions
+
+    def size(self, draws: Draws) -> Size:
+        return size_of(draws, self.conditions(draws), self.outline, self.encoder)

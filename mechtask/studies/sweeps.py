@@ -1,4 +1,4 @@
-"""What probes sweep over: roles by name, and spans of layers."""
+"""What probes sweep over: roles by name, spans of layers, and numbers of shots."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,6 +6,7 @@ from mechtask.errors import MechtaskError
 from mechtask.hooks.part import Indices, as_indices, existing
 from mechtask.prompts import selectors as s
 from mechtask.prompts.selectors import Selector, as_selector
+from mechtask.run.draws import Draws
 
 Roles = str | Selector | Sequence[str | Selector] | Mapping[str, str | Selector]
 """Selectors or names such as `label` and `input_break+output_break`; a mapping names them anew."""
@@ -13,15 +14,23 @@ Roles = str | Selector | Sequence[str | Selector] | Mapping[str, str | Selector]
 ROLES = ("template", "stopword", "content")
 """The paper's three, which share out the demonstrations' tokens."""
 
-_SELECTORS = (
-    "template stopword content label indicator input_cue output_cue input_break output_break "
-    "demos instruction query first last"
+DEMO_ROLES = (
+    "label",
+    "indicator",
+    "input_cue",
+    "output_cue",
+    "input_break",
+    "output_break",
+    "stopword",
+    "content",
 )
-_ROLES: dict[str, Selector] = {name: getattr(s, name.upper()) for name in _SELECTORS.split()} | {
+_SELECTORS = ("template", *DEMO_ROLES, "demos", "instruction", "query", "first", "last")
+_ROLES: dict[str, Selector] = {name: getattr(s, name.upper()) for name in _SELECTORS} | {
     "markup": s.MARKUP | s.query(s.MARKUP),
     "first_demo": s.demo(0),
     "last_demo": s.demo(-1),
 }
+_SHOTS = (4, 8, 16, 32, 64)
 
 
 def named_roles(roles: Roles) -> dict[str, Selector]:
@@ -74,3 +83,9 @@ def layer_spans(
         for heading, back, ahead in map(known.__getitem__, sweeps)
         for layer in existing(as_indices(layers, "layers"), count, "layer")
     }
+
+
+def shot_counts(draws: Draws, shots: Indices) -> tuple[int, ...]:
+    """The given ones, or those from 4 to 64 that there are rows for."""
+    possible = tuple(n for n in _SHOTS if n <= len(draws.given_demos or draws.task.train))
+    return as_indices(shots, "shots") or possible or _SHOTS

@@ -179,6 +179,7 @@ def test_the_example_in_the_design_runs_as_written(tiny, shared, monkeypatch, tm
         ("run layers --drawn-cues", "needs random cues"),
         ("run layers --shots 1 48", "the model's context is 2048"),
         ("run kv_compression --shots 1 48", "the model's context is 2048"),
+        ("run kv_compression --stopwords a --cues random_fixed", "the model's context is 2048"),
     ],
 )
 def test_a_run_that_cannot_end_well_loads_no_weights(command, line, message, capsys, monkeypatch):

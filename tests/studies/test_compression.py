@@ -160,6 +160,8 @@ def test_refusals(model):
         classifier({"oil"})
     with pytest.raises(mt.MechtaskError, match="depend on the query"):
         mt.compress(model, TASK, DEMOS, mt.positions(-12))("the team won")
+    with pytest.raises(mt.MechtaskError, match="layers= is not taken"):
+        mt.compress(model, TASK, DEMOS, layers=1)
     with pytest.raises(mt.MechtaskError, match="no rule 'oldest'"):
         mt.compress(model, TASK, DEMOS, rule="oldest")
     with pytest.raises(mt.MechtaskError, match="open answers"):

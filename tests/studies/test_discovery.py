@@ -176,6 +176,7 @@ def test_open_answers(model, task):
     ("options", "message"),
     [
         ({"tokens": 500}, "not all"),
+        ({"shares": "0.5"}, "numbers such as 0.5"),
         ({"shares": [0.001]}, "would keep 0"),
         ({"tokens": 3, "shares": [1]}, "not both"),
         ({"shots": 7}, "no training rows"),

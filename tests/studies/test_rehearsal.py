@@ -1,13 +1,17 @@
 """The quick look at a study's prompts, against building all of them."""
 
+from argparse import Namespace
 from dataclasses import replace
 
 import pytest
 
 import mechtask as mt
+from experiments import paper
+from mechtask.engine.labels import LabelReadout
 from mechtask.models.outline import checkpoint_outline
 from mechtask.run.draws import Draws
-from mechtask.studies.comparison import Study
+from mechtask.run.keys import row_keys
+from mechtask.studies.comparison import Setting, Study
 from mechtask.studies.rehearsal import Rehearsal
 from tests.engine.cases import TASK
 from tests.tiny import tiny_folder
@@ -52,3 +56,29 @@ def test_the_query_with_most_tokens_is_refused_though_it_has_few_characters(rehe
     narrow = replace(rehearsal, outline=replace(rehearsal.outline, context=longest))
     with pytest.raises(mt.MechtaskError, match="example 20"):
         narrow.conditions(many)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("sample-topics", Setting()),
+        ("sample-reviews", Setting(drawn_cues=True, chat=True)),
+        ("sample-capitals", Setting(instruction=False)),
+    ],
+)
+def test_the_size_is_that_of_all_the_prompts(rehearsal, name, setting):
+    study = Study.of(paper.tables(Namespace(keep=None)), setting, [2], (), ())
+    rehearsal, task = replace(rehearsal, study=study), mt.load_task(name)
+    drawn = Draws.of(task, seeds=3, queries=[*task.test[:4], task.test[1]])
+    plan = rehearsal.plan(drawn)
+    keys = row_keys(plan, LabelReadout(), "")
+    lengths, distinct, prefixes = [], {}, {}
+    for number, group in enumerate(plan.groups):
+        for condition in group.conditions:
+            for key, layout in zip(keys[condition, group.seed], group.layouts, strict=True):
+                lengths.append(len(prompt := layout.prompt))
+                if key not in distinct:
+                    distinct[key] = len(prompt) - prompt.query_start + len(prompt.stems) - 1
+                    prefixes[number] = prompt.query_start
+    computed = sum(prefixes.values()) + sum(distinct.values())
+    assert rehearsal.size(drawn) == (len(lengths), len(distinct), sum(lengths), computed)

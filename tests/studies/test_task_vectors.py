@@ -138,6 +138,12 @@ def test_a_second_run_computes_nothing(tmp_path, monkeypatch):
             pd.testing.assert_frame_equal(other.frame, made.frame, check_exact=True)
 
 
+def test_more_seeds_set_nothing_apart(tmp_path):
+    for seeds in ([1], [1, 0, 2]):
+        mt.task_vectors(tiny(), CLOSED, "label", **SMALL | {"seeds": seeds}, out=tmp_path)
+    assert not [run.task for run in mt.load_results(tmp_path).runs if "earlier" in run.task]
+
+
 def test_a_role_without_tokens_is_left_out_aloud():
     roles = {"zebra": mt.words("zebra"), "label": mt.LABEL}
     with pytest.warns(UserWarning, match="mean of zebra"):
