@@ -23,7 +23,8 @@ def tables(options: Namespace) -> "list[mt.Comparison]":
         },
         paper_table=None if options.keep else 2,
         caption="A row names what the query may attend to in the demonstrations. A random row "
-        "keeps the labels and as many other tokens per demonstration as its namesake.",
+        "keeps the labels, and as many more tokens per demonstration as its namesake, drawn from "
+        "all the rest, cues and line breaks included.",
         optional=("temp+cont",),
     )
     return [table]

@@ -12,11 +12,10 @@ from rich.table import Table as Grid
 
 from mechtask.cli import options as shared
 from mechtask.cli.messages import note
-from mechtask.errors import MechtaskError
+from mechtask.cli.tables import study_of
 from mechtask.models.lens import Model
 from mechtask.models.load import load_model
 from mechtask.models.outline import checkpoint_outline
-from mechtask.prompts.cues import Cues
 from mechtask.results.records import Finding
 from mechtask.results.results import Results
 from mechtask.results.store import Store
@@ -27,7 +26,6 @@ from mechtask.run.evaluate import evaluate
 from mechtask.run.size import Size
 from mechtask.run.workers import workers
 from mechtask.studies.comparison import Comparison, Setting, Study
-from mechtask.studies.keeps import keeping
 from mechtask.studies.rehearsal import Rehearsal
 from mechtask.studies.sweeps import shot_counts
 from mechtask.tasks.task import Task
@@ -45,15 +43,15 @@ def run_tables(
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
-    study, store = _study(comparisons, options), Store(options.out)
+    study = study_of(comparisons, tasks, options)
+    Store(options.out)  # refuses a folder that cannot be written, before the model loads
     with _pool(options) as pool:
         usable = _usable(study, tasks, options, sampling)
         model = _load(options, pool)
-        for table in study.tables:
-            store.add_table(table)
+        run = sampling | _running(options, pool)
         results = Results.concat(
             [
-                evaluate(model, task, conditions, **sampling, **_running(options, pool))
+                evaluate(model, task, conditions, tables=study.tables, **run)
                 for task, conditions in zip(tasks, usable, strict=True)
             ]
         )
@@ -98,7 +96,7 @@ def dry_run(
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
-    rehearsal = _rehearsal(_study(comparisons, options), options)
+    rehearsal = _rehearsal(study_of(comparisons, tasks, options), options)
     sizes = [rehearsal.size(Draws.of(task, **sampling)) for task in tasks]
     grid = Grid("task", box=None)
     for heading in ("evaluations", "distinct", "prompt tokens", "tokens to compute"):
@@ -107,31 +105,6 @@ def dry_run(
     for name, size in zip([*(task.name for task in tasks), "total"], [*sizes, total], strict=True):
         grid.add_row(name, *(f"{number:,}" for number in size))
     console.print(grid)
-
-
-def _study(comparisons: Sequence[Comparison], options: Namespace) -> Study:
-    setting = Setting(
-        **shared.prompt_keywords(options),
-        **shared.knockout_keywords(options),
-        elsewhere=("balanced",) * options.balanced + ("own stopwords",) * bool(options.stopwords),
-    )
-    study = Study.of(comparisons, setting, options.shots, options.cues or (), options.keep or ())
-    conditions = study.conditions.values()
-    knockouts = [k for condition in conditions for k in condition.intervention.knockouts]
-    cues = [c.cues for c in conditions if isinstance(c.cues, Cues)]
-    kept = {k.keys for names in options.keep or () for k in keeping(names).knockouts}
-    unused = {
-        "--keep": not kept <= {knockout.keys for knockout in knockouts},
-        "--cues": options.cues and all(c.varies_cues for c in comparisons),
-        "--drawn-cues": options.drawn_cues and not any(each.drawn for each in cues),
-        "--shuffle-labels": options.shuffle_labels and all(c.labels == "gold" for c in conditions),
-        "--layers": options.layers and not knockouts,
-        "--heads": options.heads and not knockouts,
-        "--no-renormalize": options.no_renormalize and not knockouts,
-    }
-    for option in filter(unused.get, unused):
-        raise MechtaskError(f"{option} would change nothing in this experiment. Leave it out.")
-    return study
 
 
 def _usable(

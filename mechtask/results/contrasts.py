@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechtask.results import figures
+from mechtask.results import estimates
 from mechtask.results.frames import NAMES
 from mechtask.results.statistics import holm
 from mechtask.results.versions import version_of
@@ -22,10 +22,10 @@ def contrast(
     if name == baseline or baseline not in conditions:
         return dict.fromkeys([*DIFFERENCE, "p"], np.nan) | {"same_cells": True}
     pair = conditions[name], conditions[baseline]
-    difference = figures.difference_of(*pair, metric)
-    return figures.interval(difference, "difference") | {
+    difference = estimates.difference_of(*pair, metric)
+    return estimates.interval(difference, "difference") | {
         "p": float(difference.p),
-        "same_cells": figures.same_cells(*pair),
+        "same_cells": estimates.same_cells(*pair),
     }
 
 
@@ -42,7 +42,7 @@ def differences(
     pairs: dict[tuple[str, str], tuple[pd.DataFrame, pd.DataFrame]], names: list[str], metric: str
 ) -> pd.DataFrame:
     records = [
-        (*key, *figures.difference_of(a, b, metric), figures.same_cells(a, b))
+        (*key, *estimates.difference_of(a, b, metric), estimates.same_cells(a, b))
         for key, (a, b) in pairs.items()
     ]
     return _warn_if_unlike(pd.DataFrame(records, columns=[*names, *INTERVAL, "p", "same_cells"]))

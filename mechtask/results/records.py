@@ -67,6 +67,8 @@ class Run:
     """Each example's text."""
     settings: dict[str, str]
     """What a reader must know and no column says: number type, device, source of the rows."""
+    tables: list[str] = field(default_factory=list)
+    """The keys of the tables that it was made for."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,16 @@ class Table:
     paper_table: int | None = None
     """The paper's table with these headings, where the run follows the paper's settings."""
     caption: str = ""
+    key: str = ""
+    """A hash of its name and its conditions. Without one, any conditions of these names fill it."""
+
+    @property
+    def headings(self) -> dict[str, str]:
+        return self.rows | self.controls
+
+    def is_filled_by(self, run: Run) -> bool:
+        """Names alone do not tell: tables share rows, and a user may give a name a new meaning."""
+        return not self.key or self.key in run.tables
 
     @property
     def numbered_title(self) -> str:

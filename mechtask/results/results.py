@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from mechtask.errors import MechtaskError
-from mechtask.results import contrasts, figures, frames
+from mechtask.results import contrasts, estimates, frames
 from mechtask.results.contrasts import DIFFERENCE, INTERVAL
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Run, Table
@@ -40,7 +40,7 @@ class Results:
     @classmethod
     def join(cls, run: Run, plan: pd.DataFrame, scores: pd.DataFrame) -> "Results":
         """One run's results: the rows of its plan that have scores."""
-        figures.check_extra_columns(scores.columns)
+        estimates.check_extra_columns(scores.columns)
         return cls([Part.join(run, plan, scores)])
 
     @classmethod
@@ -100,11 +100,10 @@ class Results:
 
         Tables share conditions, so a larger run of one table extends some rows of another.
         """
-        names = list((table.rows | table.controls).values())
+        names = list(table.headings.values())
         parts = [kept for part in self._parts if (kept := part.only(names)).run.conditions]
         groups = frames.by_model_and_task(parts).values()
-        signs = self._signs_of(table)
-        run = [group for group in groups if signs.intersection(frames.condition_order(group))]
+        run = [group for group in groups if any(table.is_filled_by(part.run) for part in group)]
         return Results([part for group in run for part in frames.on_common_cells(group)], [table])
 
     def summary(self, baseline: str | None = None) -> pd.DataFrame:
@@ -114,19 +113,19 @@ class Results:
         """
         if baseline is not None:
             self._check_conditions(baseline)
-        metrics = figures.metric_names(self.frame)
+        metrics = estimates.metric_names(self.frame)
         records = []
         for (model, task), conditions in self._groups.items():
             against = next(iter(conditions)) if baseline is None else baseline
             records += [
                 {"model": model, "task": task, "condition": name}
-                | figures.describe(rows, metrics)
+                | estimates.describe(rows, metrics)
                 | {"baseline": against}
                 | contrasts.contrast(conditions, name, against, "accuracy")
                 for name, rows in conditions.items()
                 if len(rows)
             ]
-        columns = [*NAMES, *figures.describe(self.frame[:0], metrics), "baseline", *DIFFERENCE]
+        columns = [*NAMES, *estimates.describe(self.frame[:0], metrics), "baseline", *DIFFERENCE]
         summary = contrasts.corrected(
             records, [*columns, "p", "p_holm", "same_cells"], ["model", "task"]
         )
@@ -134,9 +133,9 @@ class Results:
 
     def estimate(self, metric: str = "accuracy") -> pd.DataFrame:
         """`model, task, condition, estimate, low, high`."""
-        figures.check_metric(self.frame, metric)
+        estimates.check_metric(self.frame, metric)
         records = [
-            (*names, name, *figures.mean_of(rows, metric)[:3])
+            (*names, name, *estimates.mean_of(rows, metric)[:3])
             for names, conditions in self._groups.items()
             for name, rows in conditions.items()
             if len(rows)
@@ -146,7 +145,7 @@ class Results:
     def compare(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
         """Condition `a` minus condition `b`, paired, for each model and task that has both."""
         self._check_conditions(a, b)
-        figures.check_metric(self.frame, metric)
+        estimates.check_metric(self.frame, metric)
         pairs = {
             names: (conditions[a], conditions[b])
             for names, conditions in self._groups.items()
@@ -156,7 +155,7 @@ class Results:
 
     def compare_models(self, a: str, b: str, metric: str = "accuracy") -> pd.DataFrame:
         """Model `a` minus model `b`, paired, for each task and condition that is alike in both."""
-        figures.check_metric(self.frame, metric)
+        estimates.check_metric(self.frame, metric)
         first, second = (self.select(model=name)._meanings() for name in (a, b))
         alike = [names for names in first if first[names] == second.get(names)]
         if not alike:
@@ -181,17 +180,18 @@ class Results:
 
         `p_holm` is corrected over all tasks, rows and controls of one model.
         """
-        figures.check_metric(self.frame, metric)
-        headings = table.rows | table.controls
+        estimates.check_metric(self.frame, metric)
+        headings = table.headings
         _check_name("row", table.baseline, list(headings))
-        baseline, signs = headings[table.baseline], self._signs_of(table)
+        baseline = headings[table.baseline]
+        filled = {(run.model, run.task) for run in self.runs if table.is_filled_by(run)}
         records = [
             {"model": model, "task": task, "row": row, "condition": name, "control": control}
-            | figures.interval(figures.mean_of(conditions[name], metric))
+            | estimates.interval(estimates.mean_of(conditions[name], metric))
             | contrasts.contrast(conditions, name, baseline, metric)
             | {"visible_tokens": conditions[name]["visible_tokens"].mean()}
             for (model, task), conditions in self._groups.items()
-            if signs.intersection(conditions)
+            if (model, task) in filled
             for control, section in ((False, table.rows), (True, table.controls))
             for row, name in section.items()
             if len(conditions.get(name, ()))
@@ -202,10 +202,12 @@ class Results:
         )
 
     def plot(self) -> "Figure":
-        """Each condition's accuracy, with its interval."""
-        from mechtask.results.plots.intervals import plot_results
+        """Each condition's accuracy, with its interval. Dashes mark the majority class."""
+        from mechtask.results.plots.intervals import plot_intervals
+        from mechtask.results.report.evidence import Evidence
 
-        return plot_results(self)
+        evidence = Evidence(self)
+        return plot_intervals(evidence.to_plot({name: name for name in evidence.conditions}))
 
     def __repr__(self) -> str:
         lines = [f"Results: {len(self.frame)} rows, {len(self.findings)} findings"]
@@ -231,14 +233,6 @@ class Results:
             }
             for names, parts in frames.by_model_and_task(self._parts).items()
         }
-
-    def _signs_of(self, table: Table) -> set[str]:
-        """The conditions that show it to have been run on a task: not those that tables share."""
-        headings = table.rows | table.controls
-        others = (other.rows | other.controls for other in self.tables if other.name != table.name)
-        shared = {name for other in others for name in other.values()}
-        compared = set(headings.values()) - {headings[table.baseline]}
-        return compared - shared or compared or set(headings.values())
 
     def _meanings(self) -> dict[tuple[str, str], tuple[str, str]]:
         return {

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from mechtask.errors import MechtaskError
 from mechtask.hashing import digest
-from mechtask.results.figures import check_extra_columns
+from mechtask.results.estimates import check_extra_columns
 from mechtask.results.files import (
     file_names,
     read_file,
@@ -64,7 +64,7 @@ class Store:
         plan = plan[list(PLAN_COLUMNS)]
         names = [run.model, run.task, run.model_key, run.task_key, run.draws_key, run.conditions]
         cells = plan[["condition", "seed", "example", "key"]].to_csv(index=False)
-        self._put("runs", [names, cells], asdict(run), to_arrow(plan))
+        self._put("runs", [names, run.tables, cells], asdict(run), to_arrow(plan))
 
     def add_table(self, table: Table) -> None:
         self._put("tables", table.name, asdict(table), pa.table({}))

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from mechtask.results.figures import describe
+from mechtask.results.estimates import describe
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Table
 from mechtask.results.results import Results
@@ -40,7 +40,7 @@ def print_table(results: Results, table: Table, console: Console) -> None:
         if console.width < 90:
             grid.padding = 0
         console.print(grid)
-        headings = (table.rows | table.controls).items()
+        headings = table.headings.items()
         if names := [row for row, name in headings if (model, task, name) in unfinished]:
             console.print(_text(f"Unfinished: {'; '.join(names)}.", "yellow"))
         if names := [row for row, _ in headings if row not in set(block["row"])]:
@@ -87,7 +87,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
             gap = (100 * row[f"difference{end}"] for end in ("", "_low", "_high"))
             mark = "*" if row["p_holm"] < LEVEL else " "
             cells = (
-                row["row"] + ("" if row["same_cells"] else " †"),
+                row["row"] + ("" if row["same_cells"] else " §"),
                 _interval("{:.1f}", *accuracy),
                 ("baseline" if row["row"] == baseline else _interval("{:+.1f}", *gap)) + mark,
                 *(_number(scale * row[name], form) for name, (_, scale, form) in metrics.items()),
@@ -111,7 +111,7 @@ def _legend(rows: pd.DataFrame, table: Table) -> str:
         f"* p < {LEVEL} after Holm's correction.",
     ]
     if not rows["same_cells"].all():
-        notes.append("† Not the baseline's seeds and examples: paired on those that both have.")
+        notes.append("§ Not the baseline's seeds and examples: paired on those that both have.")
     if (rows["seeds"] == 1).any():
         notes.append("With one seed, an interval holds for that seed's demonstrations only.")
     return " ".join(notes).strip()

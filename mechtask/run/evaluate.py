@@ -13,8 +13,8 @@ from mechtask.errors import MechtaskError
 from mechtask.models.identity import model_name
 from mechtask.models.lens import Model
 from mechtask.models.outline import encoder_of, outline_of
-from mechtask.results.figures import check_extra_columns
-from mechtask.results.records import SCORE_COLUMNS, Run
+from mechtask.results.estimates import check_extra_columns
+from mechtask.results.records import SCORE_COLUMNS, Run, Table
 from mechtask.results.results import Results
 from mechtask.results.store import Store
 from mechtask.run.condition import Condition
@@ -44,6 +44,7 @@ def evaluate(
     queries: Any = None,
     metrics: Mapping[str, Metric | Callable[[Reading], float]] | None = None,
     readout: Readout | None = None,
+    tables: Sequence[Table] = (),
     out: str | os.PathLike[str] | None = None,
     engine: str = "auto",
     progress: bool | None = None,
@@ -54,6 +55,7 @@ def evaluate(
     A condition is a `Condition`, an intervention, TransformerLens hooks, or None. `demos` and
     `queries` take the place of sampling. With `out`, finished work is stored there and not done
     again. `engine="hooks"` keeps knockouts off the fused step. `workers` is from `mt.workers`.
+    `tables` are those that the conditions are the rows of.
     """
     draws = Draws.of(
         task,
@@ -71,7 +73,7 @@ def evaluate(
     plan.check()
     crew, store = _crew(model, engine, workers), None if out is None else Store(out)
 
-    run = _record(model, plan, _weights(model, crew, store), crew.device, engine)
+    run = _record(model, plan, _weights(model, crew, store), crew.device, engine, tables)
     setting = f"{run.model_key} {run.settings['device']} {engine}" if store else unrepeatable()
     keys = row_keys(plan, readout, setting)
     rows = plan.frame(keys)
@@ -81,6 +83,8 @@ def evaluate(
     paths = crew.paths({name: plan.conditions[name].intervention for name in unfinished}, readout)
     units = list(units_of(plan, keys, known, paths, readout))
     if store:
+        for table in tables:
+            store.add_table(table)
         store.add_run(run, rows)
     with progress_bar(task.name, sum(map(len, units)), progress) as advance:
         for finished in crew.run(units, advance):
@@ -124,7 +128,9 @@ def _description(condition: Condition) -> str:
     return f"{condition!r} (run {unrepeatable()[:8]})"
 
 
-def _record(model: Model, plan: Plan, weights: str, device: str, engine: str) -> Run:
+def _record(
+    model: Model, plan: Plan, weights: str, device: str, engine: str, tables: Sequence[Table]
+) -> Run:
     draws, task = plan.draws, plan.draws.task
     return Run(
         model=model_name(model),
@@ -143,4 +149,5 @@ def _record(model: Model, plan: Plan, weights: str, device: str, engine: str) ->
             "device": device,
             "engine": engine,
         },
+        tables=[table.key for table in tables],
     )

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from mechtask.errors import MechtaskError
+from mechtask.hashing import digest
 from mechtask.hooks.intervention import Intervention
 from mechtask.hooks.knockout import Knockout
 from mechtask.prompts.cues import Cues
@@ -24,6 +25,7 @@ class Comparison:
     baseline: str | None = None
     """A row's heading; by default the first."""
     paper_table: int | None = None
+    """Its number in the paper. It counts only while the title and rows are the built-in ones."""
     caption: str = ""
     tag: str = ""
     """Tells these rows from those of other tables that have the same headings."""
@@ -37,6 +39,17 @@ class Comparison:
     @property
     def varies_cues(self) -> bool:
         return any(condition.cues for condition in self.conditions.values())
+
+    def checked_against(self, papers: Sequence["Comparison"]) -> "Comparison":
+        """An edited copy of one of the paper's tables must not get its figures and claims."""
+        own = self.conditions
+        genuine = any(
+            (table.paper_table, table.title) == (self.paper_table, self.title)
+            and table.rows.keys() == self.rows.keys()
+            and all(own.get(heading, each) == each for heading, each in table.conditions.items())
+            for table in papers
+        )
+        return self if genuine else replace(self, paper_table=None)
 
 
 @dataclass(frozen=True)
@@ -153,6 +166,7 @@ class Study:
             controls={heading: names[heading] for heading in comparison.controls},
             paper_table=None if departures else comparison.paper_table,
             caption=comparison.caption,
+            key=digest(title, repr({name: self.conditions[name] for name in names.values()})),
         )
         if table not in self.tables:
             self.tables.append(table)

@@ -15,7 +15,7 @@ from mechtask.hooks.intervention import keep
 from mechtask.hooks.part import Indices
 from mechtask.models.lens import Model
 from mechtask.prompts.selectors import DEMOS, Selector
-from mechtask.results import figures
+from mechtask.results import estimates
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition, as_condition
 from mechtask.run.prompting import build_prompt
@@ -170,10 +170,10 @@ def _accuracy(
     for name, rule, shots in product(budgets, [FULL, *rules], sweep):
         own = rows[shots if rule == FULL else (shots, name, rule)]
         record = {"budget": name, "rule": rule, "shots": shots}
-        record |= figures.interval(figures.mean_of(own, "accuracy"))
-        record |= figures.interval(figures.mean_of(own, "choice_accuracy"), "choice_accuracy")
+        record |= estimates.interval(estimates.mean_of(own, "accuracy"))
+        record |= estimates.interval(estimates.mean_of(own, "choice_accuracy"), "choice_accuracy")
         if rule != FULL:
-            change = figures.difference_of(own, rows[shots], "accuracy")
-            record |= figures.interval(change, "change")
+            change = estimates.difference_of(own, rows[shots], "accuracy")
+            record |= estimates.interval(change, "change")
         records.append(record)
     return pd.DataFrame(records)

@@ -16,7 +16,7 @@ from mechtask.models.lens import Model
 from mechtask.prompts.prompt import Prompt
 from mechtask.prompts.roles import Role
 from mechtask.prompts.selectors import DEMOS, Selector
-from mechtask.results import figures
+from mechtask.results import estimates
 from mechtask.results.records import Finding
 from mechtask.results.statistics import crossed_mean
 from mechtask.run.condition import Condition
@@ -203,9 +203,9 @@ def _accuracies(measured: Measured) -> pd.DataFrame:
     rival = measured.rows(_RIVAL)
     return pd.DataFrame(
         {"method": method, "budget": budget}
-        | figures.interval(figures.mean_of(rows, "accuracy"))
-        | figures.interval(figures.difference_of(rows, rival, "accuracy"), "difference")
-        | figures.interval(figures.mean_of(rows, "choice_accuracy"), "choice_accuracy")
+        | estimates.interval(estimates.mean_of(rows, "accuracy"))
+        | estimates.interval(estimates.difference_of(rows, rival, "accuracy"), "difference")
+        | estimates.interval(estimates.mean_of(rows, "choice_accuracy"), "choice_accuracy")
         for (method, budget), rows in ((key, measured.rows(key)) for key in measured.names)
     )
 
@@ -215,8 +215,8 @@ def _divergences(measured: Measured) -> pd.DataFrame:
     values = {key: divergences(full, measured, key) for key in measured.names}
     frame = pd.DataFrame(
         {"method": method, "budget": budget}
-        | figures.interval(crossed_mean(own))
-        | figures.interval(crossed_mean(own - values[_RIVAL]), "difference")
+        | estimates.interval(crossed_mean(own))
+        | estimates.interval(crossed_mean(own - values[_RIVAL]), "difference")
         for (method, budget), own in values.items()
     )
     return frame.assign(low=frame["low"].clip(lower=0))

@@ -30,7 +30,7 @@ from mechtask.prompts.build import PromptBuilder
 from mechtask.prompts.layout import Layout
 from mechtask.prompts.prompt import Prompt
 from mechtask.prompts.selectors import Selector
-from mechtask.results import figures
+from mechtask.results import estimates
 from mechtask.results.records import PROBE_PREFIX, Finding
 from mechtask.results.results import Results
 from mechtask.results.statistics import crossed_mean
@@ -70,13 +70,15 @@ class Measured:
 
         `estimate` is the paired change in `metric`. `accuracy` and its change stand beside it.
         """
-        figures.check_metric(self.results.frame, metric)
+        estimates.check_metric(self.results.frame, metric)
         pairs = {k: (self.rows(k), self.rows(baseline(k))) for k in self.names if k != baseline(k)}
         return pd.DataFrame(
             dict(zip(axes, key, strict=True))
-            | figures.interval(figures.difference_of(rows, before, metric))
-            | figures.interval(figures.mean_of(rows, "accuracy"), "accuracy")
-            | figures.interval(figures.difference_of(rows, before, "accuracy"), "accuracy_change")
+            | estimates.interval(estimates.difference_of(rows, before, metric))
+            | estimates.interval(estimates.mean_of(rows, "accuracy"), "accuracy")
+            | estimates.interval(
+                estimates.difference_of(rows, before, "accuracy"), "accuracy_change"
+            )
             for key, (rows, before) in pairs.items()
         )
 

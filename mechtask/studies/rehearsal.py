@@ -35,9 +35,10 @@ class Rehearsal:
 
     def conditions(self, draws: Draws) -> dict[str, Condition]:
         """Those of `plan`. The longest queries mostly settle it, and `evaluate` checks them all."""
+        varying = draws.task.fields if draws.task.labels else (*draws.task.fields, "label")
 
         def tokens(example: int) -> int:
-            return sum(self.encoder.count(draws.queries[example][f]) for f in draws.task.fields)
+            return sum(self.encoder.count(draws.queries[example][name]) for name in varying)
 
         longest = {i: draws.queries[i] for i in nlargest(_LONGEST, draws.queries, key=tokens)}
         try:

@@ -13,7 +13,7 @@ from mechtask.hooks.intervention import Intervention
 from mechtask.hooks.part import Indices, as_indices, existing
 from mechtask.models.lens import Model
 from mechtask.prompts.selectors import LAST
-from mechtask.results import figures
+from mechtask.results import estimates
 from mechtask.results.records import Finding
 from mechtask.run.condition import Condition
 from mechtask.studies.probe import Measured, Probe, change_in, means
@@ -158,8 +158,10 @@ def _findings(
         baseline = measured.rows(ZERO_SHOT)
         return pd.DataFrame(
             {"method": name, "measure": metric.replace("_", " "), "layer": picked.get(name)}
-            | figures.interval(figures.mean_of(measured.rows(name), metric))
-            | figures.interval(figures.difference_of(measured.rows(name), baseline, metric), "gain")
+            | estimates.interval(estimates.mean_of(measured.rows(name), metric))
+            | estimates.interval(
+                estimates.difference_of(measured.rows(name), baseline, metric), "gain"
+            )
             for metric in metrics
             for name in measured.names
         ).astype({"layer": float})

@@ -52,7 +52,9 @@ def paper_table(number):
         for each in (ROWS[number], CONTROLS.get(number, []))
     )
     baseline = "Random_fixed" if number >= 8 else NORMAL
-    return Table(f"t{number}", f"Study {number}", rows, baseline, controls, paper_table=number)
+    return Table(
+        f"t{number}", f"Study {number}", rows, baseline, controls, number, key=f"t{number}"
+    )
 
 
 def sample(name, text=TEXT, shots=4):
@@ -76,6 +78,10 @@ def sample(name, text=TEXT, shots=4):
         for at, (_, role) in enumerate(tokens)
     ]
     return PromptSample([t for t, _ in tokens], [role for _, role in tokens], hidden, start)
+
+
+def _has_a_row(chances, table):
+    return any(name in chances for name in table.headings.values() if name != condition(NORMAL))
 
 
 def run_of(chances, model="tiny", task="agnews", seeds=5, examples=200, **options):
@@ -122,6 +128,7 @@ def run_of(chances, model="tiny", task="agnews", seeds=5, examples=200, **option
         {name: sample(name, text) for name in chances},
         {at: f"{text} ({at})" for at in range(examples)},
         {"dtype": "float32", "device": "cpu", "rows": options.get("source", f"data/{task}")},
+        [table.key for table in map(paper_table, ROWS) if _has_a_row(chances, table)],
     )
     scores = rows.iloc[: len(rows) - options.get("unscored", 0), 6:]
     return Results.join(run, rows, scores)

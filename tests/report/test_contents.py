@@ -4,9 +4,10 @@ import pytest
 
 from mechtask.results.records import PromptSample
 from mechtask.results.report.contents import gather
+from mechtask.results.report.cues import cue_grids
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.figure_one import MASKED_INK, PANELS
-from mechtask.results.report.prompts import cue_grids, prompt_views
+from mechtask.results.report.prompts import prompt_views
 from tests.report.synthetic import (
     NORMAL,
     ROWS,

@@ -13,7 +13,6 @@ from matplotlib.text import Text
 
 from mechtask.errors import MechtaskError
 from mechtask.results.plots.findings import plot_finding
-from mechtask.results.plots.intervals import plot_results
 from tests.report.synthetic import finding, run_of, together
 
 AWKWARD = r"_a $\nonsense$"
@@ -27,7 +26,7 @@ def texts(figure):
 def test_points_intervals_and_majority_are_the_summarys():
     chances = {"normal": 0.8, "cut": 0.3, "probe:1": 0.5}
     results = together(run_of(chances, examples=20), run_of(chances, task="sst2", examples=21))
-    figure = plot_results(results)
+    figure = results.plot()
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["normal", "cut"]
     for axes, task, majority in zip(figure.axes, ["agnews", "sst2"], [25, 600 / 21], strict=True):
         expected = results.select(task=task).estimate()[:2]
@@ -106,7 +105,7 @@ def test_nothing_to_draw_is_an_error():
     with pytest.raises(MechtaskError, match="no rows"):
         plot_finding(replace(finding("bars"), frame=finding("bars").frame[:0]))
     with pytest.raises(MechtaskError, match=r"finding\.plot\(\)"):
-        plot_results(run_of({"probe:1": 0.5}, examples=4))
+        run_of({"probe:1": 0.5}, examples=4).plot()
 
 
 @pytest.mark.slow

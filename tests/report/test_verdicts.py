@@ -3,10 +3,11 @@ from math import nan
 
 import pytest
 
+from mechtask.results.report.claims import CLAIMS
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.verdicts import decide, describe_effect, judge
 from mechtask.results.statistics import Estimate
-from tests.report.synthetic import NORMAL, condition, paper_table, run_of, table_of, together
+from tests.report.synthetic import NORMAL, TASKS, condition, paper_table, run_of, table_of, together
 
 
 def points(low, high):
@@ -25,6 +26,7 @@ def verdicts(results, model="tiny", task="agnews"):
         (">", -12, -4, 0.01, "contradicted"),
         (">", -12, -1, 0.06, "undecided"),
         (">", -2, 2, 1, "contradicted"),
+        (">", -0.1, 2.9, 1, "undecided"),
         (">", 0.2, 2.5, 0.2, "undecided"),
         (">", -2, 5, 1, "undecided"),
         ("≈", -2.9, 2.9, 1, "supported"),
@@ -70,7 +72,7 @@ def test_verdicts_follow_the_constructed_accuracies():
         "stop > cont": ("supported", "mostly format"),
         "temp > stop": ("contradicted", ""),
         "temp+stop > temp": ("supported", ""),
-        "temp+stop ≈ Normal ICL": ("supported", ""),
+        "temp+stop ≥ Normal ICL": ("supported", "under 3 points"),
         "temp+stop ≈ temp+cont": ("undecided", ""),
     }
     assert found["temp > cont"].accuracy.estimate == pytest.approx(0.5, abs=0.04)
@@ -106,7 +108,7 @@ def test_a_lone_p_value_is_corrected_when_more_claims_are_tested():
 def test_the_one_shot_table_borrows_normal_icl_from_another():
     one_shot = table_of(10, {"Random_fixed": 0.7, "temp": 0.6, '":"+D_out': 0.1})
     assert {v.remark for v in verdicts(one_shot).values()} == {"normal ICL not run"}
-    found = verdicts(together(one_shot, table_of(9, {NORMAL: 0.9})))
+    found = verdicts(together(one_shot, table_of(9, {NORMAL: 0.9, "Random_same": 0.5})))
     assert {contrast: v.outcome for contrast, v in found.items()} == {
         '":"+D_out > majority class': "contradicted",
         'temp > ":"+D_out': "supported",
@@ -116,3 +118,29 @@ def test_the_one_shot_table_borrows_normal_icl_from_another():
 def test_tables_off_the_papers_settings_test_no_claim():
     run = run_of({condition(NORMAL): 0.9, condition("Swap"): 0.1})
     assert verdicts(together(run, tables=[replace(paper_table(7), paper_table=None)])) == {}
+
+
+@pytest.mark.parametrize(
+    ("table", "chances", "contrast"),
+    [
+        (2, {"label": 0.6, "cont": 0.3}, "label ≥ cont"),
+        (2, {"temp+stop": 0.95}, "temp+stop ≥ Normal ICL"),
+        (3, {'w/o temp, with ":"': 0.95}, 'w/o temp, with ":" ≥ Normal ICL'),
+    ],
+)
+def test_doing_even_better_than_the_paper_says_supports_it(table, chances, contrast):
+    assert verdicts(table_of(table, {NORMAL: 0.8} | chances))[contrast].outcome == "supported"
+
+
+@pytest.mark.parametrize(("task", "cues"), [("agnews", "contradicted"), ("dbpedia", "undecided")])
+def test_an_exception_that_the_paper_allows_contradicts_nothing(task, cues):
+    chances = {NORMAL: 0.9, "Zero-shot": 0.5, "T_in+T_out": 0.1, 'T_in+T_out with ":"': 0.5}
+    found = verdicts(table_of(5, chances, task=task), task=task)
+    assert {contrast: v.outcome for contrast, v in found.items()} == {
+        "T_in+T_out > Zero-shot": cues,
+        'T_in+T_out ≥ T_in+T_out with ":"': "undecided",
+    }
+
+
+def test_every_exception_names_a_claim():
+    assert [sum(claim.excepts(task) for claim in CLAIMS) for task in TASKS] == [1, 2, 1, 2, 1, 1]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -82,10 +84,10 @@ def test_open_answers_have_no_choice_figures():
 
 def test_table_corrects_over_tasks_and_controls_within_each_model():
     results = Results.concat(
-        [results_of(THREE, examples=40, model=m, task=t) for m in "mn" for t in "tu"]
+        [results_of(THREE, examples=40, model=m, task=t, tables=["k"]) for m in "mn" for t in "tu"]
         + [results_of({"normal": 0.9}, task="another table's")]
     )
-    table = results.table(TABLE)
+    table = results.table(replace(TABLE, key="k"))
     assert table["row"].tolist() == ["All", "Cut", "Blind"] * 4
     assert table["control"].tolist() == [False, False, True] * 4
     for _, rows in table.groupby("model"):
@@ -177,9 +179,9 @@ def test_a_printed_summary_shows_accuracy_and_difference_in_80_columns():
     assert "margin" in repr(summary[["margin"]])
 
 
-def test_rows_that_two_tables_share_are_no_sign_that_both_were_run():
-    other = Table("o", "O", {"All": "normal", "Blind": "blind", "Swap": "swap"}, "All")
-    both = results_of(THREE | {"swap": 0.5}, task="both")
-    results = Results.concat([results_of(THREE, task="one"), both, Results(tables=[TABLE, other])])
-    assert set(results.table(TABLE)["task"]) == {"one", "both"}
+def test_a_table_is_filled_by_the_runs_that_were_made_for_it():
+    first, other = replace(TABLE, key="first"), replace(TABLE, name="other", key="other")
+    both = results_of(THREE, task="both", tables=["first", "other"])
+    results = Results.concat([results_of(THREE, task="one", tables=["first"]), both])
+    assert set(results.table(first)["task"]) == {"one", "both"}
     assert set(results.table(other)["task"]) == set(results.within(other).frame["task"]) == {"both"}

@@ -42,7 +42,7 @@ def test_every_figure_is_shown_whole(width):
 def test_unfinished_rows_are_named():
     run, plan, scores = made_up(THREE)
     text = " ".join(shown(print_table, Results.join(run, plan, scores[:48]), TABLE).split())
-    assert "†" in text.split("Unfinished")[0]
+    assert "§" in text.split("Unfinished")[0]
     assert "Unfinished: Standard ICL - temp - stop (shuffled); Labels alone." in text
     assert "No results: Labels alone." in text
     assert "With one seed" in text

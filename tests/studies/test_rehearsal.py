@@ -82,3 +82,11 @@ def test_the_size_is_that_of_all_the_prompts(rehearsal, name, setting):
                     prefixes[number] = prompt.query_start
     computed = sum(prefixes.values()) + sum(distinct.values())
     assert rehearsal.size(drawn) == (len(lengths), len(distinct), sum(lengths), computed)
+
+
+def test_a_long_open_answer_is_refused_though_its_query_is_short(rehearsal):
+    rows = [{"text": text, "label": "oil"} for text in PLAIN] + [{"text": "a", "label": "😀" * 99}]
+    drawn = Draws.of(replace(TASK, labels=()), demos=[{"text": "the", "label": "a"}], queries=rows)
+    narrow = replace(rehearsal, outline=replace(rehearsal.outline, context=300))
+    with pytest.raises(mt.MechtaskError, match="example 30"):
+        narrow.conditions(drawn)

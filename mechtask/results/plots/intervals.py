@@ -1,7 +1,7 @@
 """Accuracy with its interval, by condition, task and model."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -10,16 +10,6 @@ from matplotlib.figure import Figure
 from mechtask.errors import MechtaskError
 from mechtask.results.plots import series
 from mechtask.results.plots.drawing import PLAIN, Plot, shorten
-from mechtask.results.report.evidence import Evidence
-
-if TYPE_CHECKING:
-    from mechtask.results.results import Results
-
-
-def plot_results(results: "Results") -> Figure:
-    """Accuracy with its 95% interval, per condition and task. Dashes mark the majority class."""
-    evidence = Evidence(results)
-    return plot_intervals(evidence.to_plot({name: name for name in evidence.conditions}))
 
 
 def plot_intervals(frame: pd.DataFrame) -> Figure:

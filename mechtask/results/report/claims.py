@@ -24,22 +24,30 @@ class Claim:
     def contrast(self) -> str:
         return f"{self.a} {self.relation} {self.b}"
 
+    def excepts(self, task: str) -> bool:
+        """Whether the paper itself allows it to fail on this task."""
+        return self.contrast == _NOT_ALWAYS or _EXCEPTIONS.get(self.contrast) == task
+
+
+_NOT_ALWAYS = 'T_in+T_out ≥ T_in+T_out with ":"'
+_EXCEPTIONS = {"T_in+T_out > Zero-shot": "dbpedia", 'temp > ":"+D_out': "sst2"}
+
 
 _CLAIMS: dict[tuple[str, int], list[tuple[str, Relation, str, str]]] = {
     ("4.2.1", 2): [
         ("temp", ">", "cont", "Template tokens carry more of the task than content tokens."),
         ("stop", ">", "cont", "Stopwords carry more of the task than content tokens."),
         ("temp", ">", "stop", "Template tokens carry more of the task than stopwords."),
-        ("cont", "≈", "label", "Content tokens add next to nothing to the labels."),
+        ("label", "≥", "cont", "Content tokens add next to nothing to the labels."),
         ("temp", ">", "Zero-shot", "The template alone passes on what demonstrations teach."),
         (NORMAL, ">", "cont+stop", "Hiding the template costs accuracy."),
         ("temp+stop", ">", "temp", "Stopwords add to the template."),
-        ("temp+stop", "≈", NORMAL, "Template and stopwords do as well as the whole prompt."),
+        ("temp+stop", "≥", NORMAL, "Template and stopwords do as well as the whole prompt."),
         ("temp+stop", "≈", "temp+cont", "Beside the template, stopwords stand in for content."),
     ],
     ("4.2.2", 3): [
         (NORMAL, ">", "w/o temp", "Deleting the template costs accuracy."),
-        ('w/o temp, with ":"', "≈", NORMAL, "The colon alone brings that accuracy back."),
+        ('w/o temp, with ":"', "≥", NORMAL, "The colon alone brings that accuracy back."),
         ("w/o stop", "≈", NORMAL, "Deleting stopwords changes nothing."),
         ("w/o cont", ">", MAJORITY, "Some skill is left when the content is deleted."),
     ],

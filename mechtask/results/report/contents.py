@@ -10,14 +10,15 @@ from mechtask.results.frames import NAMES
 from mechtask.results.plots.findings import plot_finding
 from mechtask.results.plots.intervals import plot_intervals
 from mechtask.results.records import Finding
+from mechtask.results.report.claim_grids import claim_grids
+from mechtask.results.report.cues import cue_grids
 from mechtask.results.report.evidence import INCOMPLETE_MARK, SAMPLE_MARK, Evidence
 from mechtask.results.report.figure_one import figure_one
 from mechtask.results.report.flips import flip_grids
 from mechtask.results.report.grid import Grid
-from mechtask.results.report.prompts import cue_grids
 from mechtask.results.report.runs import runs_grid
-from mechtask.results.report.tables import TableView, table_views
-from mechtask.results.report.verdicts import claim_grids
+from mechtask.results.report.table_views import table_views
+from mechtask.results.report.tables import TableView
 from mechtask.results.versions import earlier_notes
 
 

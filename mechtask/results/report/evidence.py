@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from mechtask.results.figures import describe, metric_names
+from mechtask.results.estimates import describe, metric_names
 from mechtask.results.frames import NAMES
 from mechtask.results.records import PROBE_PREFIX, PromptSample, Table
 from mechtask.results.report import paper

@@ -30,7 +30,7 @@ def flip_grids(view: TableView) -> list[Grid]:
 
 
 def _section(view: TableView, model: str, task: str, row: str) -> Section:
-    evidence, names = view.evidence, view.table.rows | view.table.controls
+    evidence, names = view.evidence, view.table.headings
     before, after = (evidence.rows(model, task, names[r]) for r in (view.table.baseline, row))
     pairs = before.merge(after, on=["seed", "example"], suffixes=("_before", "_after"))
     flips = {

@@ -37,7 +37,7 @@ class TableView:
 
     def summary(self) -> list[Record]:
         """For summary.csv. Caveats are columns, since that file travels without the report."""
-        evidence, headings = self.evidence, self.table.rows | self.table.controls
+        evidence, headings = self.evidence, self.table.headings
         return [
             {"model": model, "task": task, "table": self.name, "condition": headings[row]}
             | evidence.figures[model, task, headings[row]]
@@ -55,13 +55,10 @@ class TableView:
 
         sections = self._sections(accuracy)
         sections.append(Section("", _filled(self._majority_rows())))
-        seeds, examples = (
-            span([each[size] for each in self.records.values()]) for size in ("seeds", "examples")
-        )
         caption = (
             f"{self.table.caption} Accuracy in percent, with its 95% interval. Δ is the paired "
             f"difference from {self.table.baseline}; * marks p < {LEVEL} after Holm's correction "
-            f"within this table. Seeds: {seeds}. Examples: {examples}."
+            f"within this table. {self._size()}"
         )
         return self._grid(self.table.numbered_title, caption, [s for s in sections if s.rows])
 
@@ -100,7 +97,7 @@ class TableView:
 
     def model_differences(self) -> list[Grid]:
         headings, differences = (
-            self.table.rows | self.table.controls,
+            self.table.headings,
             _compare_models(self.evidence),
         )
         shown = differences[differences["task"].isin(self.tasks)]
@@ -125,6 +122,16 @@ class TableView:
             f"p < {LEVEL} after Holm's correction within each pair of models."
         )
         return [self._grid(f"{self.name}, between models", caption, sections)] if sections else []
+
+    def _size(self) -> str:
+        records = self.records.values()
+        seeds, examples, cells = (
+            span([each[size] for each in records]) for size in ("seeds", "examples", "cells")
+        )
+        size = f"Seeds: {seeds}. Examples: {examples}."
+        if all(each["cells"] == each["seeds"] * each["examples"] for each in records):
+            return size
+        return f"{size} Not every seed has every example: a figure rests on {cells} prompts."
 
     def _majority_rows(self) -> list[Row]:
         """One row, unless models were run on different examples."""
@@ -186,28 +193,6 @@ class TableView:
 
     def _mark(self, each: Record) -> str:
         return self.evidence.mark(each["model"], each["task"], each["condition"])
-
-
-def table_views(evidence: Evidence) -> list[TableView]:
-    """The stored tables that have results, then tables for the conditions that none shows."""
-    views = [TableView(evidence.within(table), table) for table in evidence.tables]
-    views = [view for view in views if view.records]
-    shown = {(*names[:2], each["condition"]) for v in views for names, each in v.records.items()}
-    loose: dict[tuple[str, bool], dict[str, str]] = {}
-    # Runs of several conditions go first, since they say which baseline a condition has.
-    for run in sorted(evidence.results.runs, key=lambda run: len(run.conditions) == 1):
-        own = {(run.model, run.task, name) for name in run.conditions} & evidence.figures.keys()
-        names = [name for name in run.conditions if (run.model, run.task, name) in own - shown]
-        if names:
-            baseline = next(iter(run.conditions))
-            rows = loose.setdefault((baseline, names == [baseline]), {baseline: baseline})
-            rows |= {name: name for name in names}
-            shown |= own
-    for (baseline, alone), rows in loose.items():
-        title = baseline if alone else f"Conditions beside {baseline}"
-        own_rows = Evidence(evidence.results.select(conditions=list(rows)))
-        views.append(TableView(own_rows, Table(title, title, rows, baseline)))
-    return views
 
 
 def _compare_models(evidence: Evidence) -> pd.DataFrame:

@@ -1,14 +1,12 @@
 """Whether a model and task bear out each of the paper's claims."""
 
 from dataclasses import dataclass
-from itertools import groupby
 
 import pandas as pd
 
-from mechtask.results.figures import difference_of
+from mechtask.results.estimates import difference_of
 from mechtask.results.report.claims import CLAIMS, MAJORITY, Claim, Relation
 from mechtask.results.report.evidence import Evidence
-from mechtask.results.report.grid import Cell, Grid, Row, Section, cell, interval, number
 from mechtask.results.report.paper import NORMAL
 from mechtask.results.statistics import LEVEL, Estimate, holm
 
@@ -30,7 +28,7 @@ def decide(relation: Relation, difference: Estimate, p_holm: float) -> str:
     """Judge `a relation b` from the paired difference `a - b`."""
     estimate, low, high, _ = map(float, difference)
     significant = p_holm < LEVEL
-    alike = low > -MARGIN and high < MARGIN
+    alike = _is_small(difference)
     far_below = significant and high < -MARGIN
     if relation == "≈":
         holds, fails = alike, far_below or (significant and low > MARGIN)
@@ -38,14 +36,14 @@ def decide(relation: Relation, difference: Estimate, p_holm: float) -> str:
         holds, fails = low > -MARGIN, far_below
     else:
         holds = significant and estimate > 0
-        fails = (significant and estimate < 0) or (alike and low <= 0)
+        fails = (significant and estimate < 0) or (alike and estimate <= 0)
     return SUPPORTED if holds else CONTRADICTED if fails else UNDECIDED
 
 
 def describe_effect(accuracy: Estimate, choice: Estimate) -> str:
     """Whether a significant effect on accuracy is one of format: absent from the choice."""
-    if max(-accuracy.low, accuracy.high) < MARGIN:
-        return "under 3 points"
+    if _is_small(accuracy):
+        return f"under {100 * MARGIN:g} points"
     if pd.isna(choice.low):
         return ""
     size = abs(accuracy.estimate)
@@ -63,7 +61,7 @@ def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
     tables = {
         table.paper_table: {
             row: name
-            for row, name in (table.rows | table.controls).items()
+            for row, name in table.headings.items()
             if (model, task, name) in own[table.paper_table].figures
         }
         for table in evidence.tables
@@ -78,63 +76,23 @@ def judge(evidence: Evidence, model: str, task: str) -> dict[Claim, Verdict]:
     for claim, p_holm in zip(claims, holm([each.p for each in effects.values()]), strict=True):
         accuracy, choice = effects[claim], difference_of(*pairs[claim], "choice_accuracy")
         outcome = decide(claim.relation, accuracy, p_holm)
-        remark = describe_effect(accuracy, choice) if p_holm < LEVEL else ""
+        remark = describe_effect(accuracy, choice) if p_holm < LEVEL or _is_small(accuracy) else ""
         if normal is None:
             outcome, remark = UNDECIDED, "normal ICL not run"
         elif len(set(pairs[claim][0]["seed"]) & set(pairs[claim][1]["seed"])) < 2:
             outcome, remark = UNDECIDED, "too few seeds"
         elif not learns:
             outcome, remark = UNDECIDED, "ICL may be ≤ majority"
+        elif outcome == CONTRADICTED and claim.excepts(task):
+            outcome, remark = UNDECIDED, "an exception that the paper allows"
         names = [tables[claim.table].get(row, "") for row in (claim.a, claim.b)]
         mark = own[claim.table].mark(model, task, *names)
         verdicts[claim] = Verdict(outcome, remark, accuracy, choice, mark)
     return verdicts
 
 
-def claim_grids(evidence: Evidence) -> list[Grid]:
-    """A grid per model: a row per claim, a column per task."""
-    grids = []
-    for model in evidence.models:
-        verdicts = {
-            task: found for task in evidence.tasks if (found := judge(evidence, model, task))
-        }
-        claims = [c for c in CLAIMS if any(c in found for found in verdicts.values())]
-        sections = [
-            Section(
-                f"Section {section}, Table {table}",
-                [
-                    Row(cell(c.statement, c.contrast), [_cell(v.get(c)) for v in verdicts.values()])
-                    for c in group
-                ],
-            )
-            for (section, table), group in groupby(claims, lambda c: (c.section, c.table))
-        ]
-        caption = (
-            "Under each verdict: the left row's accuracy minus the right row's, in points, its "
-            "95% interval, and the same difference in choice accuracy."
-        )
-        if untested := len(CLAIMS) - len(claims):
-            caption += f" The rows of {untested} more claims were not run at the paper's settings."
-        columns = [evidence.task_title(task) for task in verdicts]
-        if claims:
-            grids.append(
-                Grid(f"Claims, {model}", caption, "Claim", columns, sections, style="claims")
-            )
-    return grids
-
-
-def _cell(verdict: Verdict | None) -> Cell:
-    if verdict is None:
-        return Cell()
-    estimate, low, high, _ = map(float, verdict.accuracy)
-    choice = float(verdict.choice.estimate)
-    return cell(
-        verdict.outcome + verdict.mark,
-        verdict.remark,
-        f"{number(estimate, signed=True)} {interval(low, high)}",
-        "" if pd.isna(choice) else f"choice {number(choice, signed=True)}",
-        style=verdict.outcome,
-    )
+def _is_small(difference: Estimate) -> bool:
+    return bool(difference.low > -MARGIN and difference.high < MARGIN)
 
 
 def _pair(

@@ -15,8 +15,8 @@ _BUILT_IN = ("accuracy", "choice_accuracy", "non_label", "margin", "logprob")
 _SHARES = _BUILT_IN[:3]
 _COLUMNS = {"accuracy": "correct", "choice_accuracy": "choice_correct"}
 _RESERVED = {
-    *("model", "task", *PLAN_COLUMNS, *_BUILT_IN, "majority", "seeds", "examples", "estimate"),
-    *("accuracy_gold_in_demos", "accuracy_gold_not_in_demos"),
+    *("model", "task", *PLAN_COLUMNS, *_BUILT_IN, "majority", "seeds", "examples", "cells"),
+    *("estimate", "accuracy_gold_in_demos", "accuracy_gold_not_in_demos"),
     *("baseline", "difference", "p", "p_holm", "same_cells"),
 } - set(SCORE_COLUMNS)
 
@@ -75,6 +75,7 @@ def describe(rows: pd.DataFrame, metrics: list[str]) -> dict[str, float]:
         "accuracy_gold_not_in_demos": rows["correct"][~rows["gold_in_demos"]].mean(),
         "seeds": rows["seed"].nunique(),
         "examples": rows["example"].nunique(),
+        "cells": len(rows),
     }
 
 

@@ -1,0 +1,57 @@
+"""An experiment's tables under the options given, marked where they depart from the paper."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+
+from mechtask.cli import options as shared
+from mechtask.errors import MechtaskError
+from mechtask.prompts.cues import Cues
+from mechtask.studies.comparison import Comparison, Setting, Study
+from mechtask.studies.keeps import keeping
+from mechtask.tasks.load import PAPER_TASKS, load_template
+from mechtask.tasks.sampling import task_key
+from mechtask.tasks.task import Task
+
+
+def study_of(comparisons: Sequence[Comparison], tasks: Sequence[Task], options: Namespace) -> Study:
+    papers = import_module("mechtask.experiments.paper").tables(Namespace(keep=None))
+    comparisons = [comparison.checked_against(papers) for comparison in comparisons]
+    elsewhere = {
+        "balanced": options.balanced,
+        "own stopwords": options.stopwords,
+        "own template": any(_only_named_like_the_papers(t, options.fields or ()) for t in tasks),
+    }
+    setting = Setting(
+        **shared.prompt_keywords(options),
+        **shared.knockout_keywords(options),
+        elsewhere=tuple(filter(elsewhere.get, elsewhere)),
+    )
+    study = Study.of(comparisons, setting, options.shots, options.cues or (), options.keep or ())
+    conditions = study.conditions.values()
+    knockouts = [k for condition in conditions for k in condition.intervention.knockouts]
+    cues = [c.cues for c in conditions if isinstance(c.cues, Cues)]
+    kept = {k.keys for names in options.keep or () for k in keeping(names).knockouts}
+    unused = {
+        "--keep": not kept <= {knockout.keys for knockout in knockouts},
+        "--cues": options.cues and all(c.varies_cues for c in comparisons),
+        "--drawn-cues": options.drawn_cues and not any(each.drawn for each in cues),
+        "--shuffle-labels": options.shuffle_labels and all(c.labels == "gold" for c in conditions),
+        "--layers": options.layers and not knockouts,
+        "--heads": options.heads and not knockouts,
+        "--no-renormalize": options.no_renormalize and not knockouts,
+    }
+    for option in filter(unused.get, unused):
+        raise MechtaskError(f"{option} would change nothing in this experiment. Leave it out.")
+    return study
+
+
+def _only_named_like_the_papers(task: Task, columns: Sequence[str]) -> bool:
+    """As with inputs that --fields swaps, --open-answers, or one's own file called sst2.csv."""
+    if task.name not in PAPER_TASKS:
+        return False
+    pairs = zip(map(str.lower, columns), task.fields, strict=False)
+    swapped = any(column != field and column in task.fields for column, field in pairs)
+    papers = replace(load_template(task.name), stopwords=task.stopwords)
+    return swapped or task_key(task) != task_key(papers)
