@@ -37,6 +37,17 @@ def commands(page):
             yield tuple(shlex.split(line, comments=True)[1:])
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = ROOT if page == "README" else ROOT / "docs"
+    assert PAGES[page].startswith("# ")
+    for path, heading in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", PAGES[page]):
+        assert (folder / path).exists(), path
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", PAGES[Path(path).stem or page].lower())
+            assert heading in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
 def rows(name, part):
     task = load_template(name)
     return [
@@ -65,7 +76,7 @@ def desk(tmp_path, monkeypatch):
     reviews.to_csv("words.csv", index=False)
     questions = {"question1": reviews["text"], "question2": "Why?"}
     pd.DataFrame(questions | {"is_duplicate": reviews.index % 2}).to_csv("pairs.csv")
-    Path("pairs.toml").write_text(*blocks("tasks", "toml"))
+    Path("pairs.toml").write_text(*blocks("models-and-tasks", "toml"))
     sheets = [Sheet(pa.Table.from_pylist(rows("agnews", p)), "hub") for p in ("train", "test")]
     monkeypatch.setattr("mechtask.tasks.load.read_hub", lambda hub: list(sheets))
 
