@@ -107,7 +107,7 @@ def race(job: Job, extras: Collection[str] = (), stock: Any = None) -> Race:
     gaps = []
     if "user hook" in extras:
         shorter = replace(job, examples=min(len(prompts), SOME))
-        again = {"A again": _on_a_few(shorter.prompts, partial(way_a, job, stock))}
+        again = {"its A": _on_a_few(shorter.prompts, partial(way_a, job, stock))}
         rates["user hook"], hooked = take_turns(shorter, again, _users_knockout(job))
         gaps.append(np.abs(hooked - answers[: len(hooked)]).max())
         rivals |= again

@@ -58,12 +58,12 @@ def files(count: int) -> None:
 def memory(data: str | None, cases: list[tuple[str, str, int]]) -> None:
     row = table(
         "Peak resident memory in GB, loading included",
-        *["model", "task", "examples", "weights", "peak", "1.2 x weights + 1.5"],
+        *["model", "task", "examples", "weights", "peak"],
     )
     for model, task, examples in cases:
         printed = _python("-c", _PEAK, model, data or "", task, str(examples))
         weights, peak = (int(number) / 1e9 for number in printed.split())
-        row(model.split("/")[-1], task, examples, weights, peak, 1.2 * weights + 1.5)
+        row(model.split("/")[-1], task, examples, weights, peak)
 
 
 def _python(*arguments: str) -> str:

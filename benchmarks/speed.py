@@ -50,7 +50,7 @@ class Bench:
             rates, best = (result.rates[way] for way in ways), (result.matrix_rate or 0) / 1e9
             row(name, len(job.prompts), *rates, result.batch_size, best, result.gap)
         pairs = [("ours", way) for way in ("C", "C+kernels", "B", "A", "limit")]
-        pairs.append(("user hook", "A again"))
+        pairs.append(("user hook", "its A"))
         row = table("Ratios", "task", *map(" / ".join, pairs))
         ratios = {name: [each.ratio(*pair) for pair in pairs] for name, each in races.items()}
         ratios["geometric mean"] = list(map(geometric_mean, zip(*ratios.values(), strict=True)))

@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
+from itertools import product
 
 from mechtask.cli import options as shared
 from mechtask.errors import MechtaskError
@@ -16,6 +17,10 @@ from mechtask.tasks.task import Task
 
 
 def study_of(comparisons: Sequence[Comparison], tasks: Sequence[Task], options: Namespace) -> Study:
+    if not isinstance(comparisons, Sequence) or not all(
+        isinstance(c, Comparison) for c in comparisons
+    ):
+        raise MechtaskError("An experiment's tables(options) must return a list of mt.Comparison.")
     papers = import_module("mechtask.experiments.paper").tables(Namespace(keep=None))
     comparisons = [comparison.checked_against(papers) for comparison in comparisons]
     elsewhere = {
@@ -44,7 +49,25 @@ def study_of(comparisons: Sequence[Comparison], tasks: Sequence[Task], options: 
     }
     for option in filter(unused.get, unused):
         raise MechtaskError(f"{option} would change nothing in this experiment. Leave it out.")
+    _check_narrowing(comparisons, options)
     return study
+
+
+def _check_narrowing(comparisons: Sequence[Comparison], options: Namespace) -> None:
+    """The table's title would name the option, and so speak for rows that it does not reach."""
+    given = {
+        "layers": options.layers,
+        "heads": options.heads,
+        "no-renormalize": options.no_renormalize,
+    }
+    rows = [row for comparison in comparisons for row in comparison.conditions.items()]
+    for option, (heading, condition) in product(filter(given.get, given), rows):
+        cut = condition.intervention
+        if not cut.only_knockouts or any(getattr(part, option, None) for part in cut.knockouts):
+            raise MechtaskError(
+                f"--{option} would not reach {heading!r}, which is no knockout or has its own. "
+                "Set it in the script."
+            )
 
 
 def _only_named_like_the_papers(task: Task, columns: Sequence[str]) -> bool:

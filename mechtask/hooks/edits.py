@@ -175,6 +175,8 @@ def add(
     at: Selector, vector: Any, point: str, layers: Indices = None, heads: Indices = None
 ) -> Intervention:
     """Adds a vector to the selected tokens' activations, in each of `layers`."""
+    if isinstance(vector, Pool):
+        raise MechtaskError("mt.add takes a vector, such as one of a pool's `means`.")
     return Intervention((Add(*_place(at, point, layers, heads), Vector.of(vector)),))
 
 

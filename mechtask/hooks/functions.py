@@ -8,6 +8,7 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor
 
 from mechtask.errors import MechtaskError
+from mechtask.hashing import function_name, signed_name
 from mechtask.hooks.part import (
     Hook,
     Locate,
@@ -61,7 +62,8 @@ class Function(Part):
 
     def __repr__(self) -> str:
         call = describe_call("hook", self.point, layers=self.layers, key=self.key)
-        return call.replace(repr(self.point), f"{self.point!r}, {_name(self.function)}", 1)
+        name = signed_name(self.function) if self.key is None else function_name(self.function)
+        return call.replace(repr(self.point), f"{self.point!r}, {name}", 1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,12 +88,12 @@ class PlainHook(Part):
         point = self.point
         names = [n for n in model.hook_names if (point(n) if callable(point) else point == n)]
         if not names:
-            raise unknown_hook_point(_name(point) if callable(point) else point, model)
+            raise unknown_hook_point(function_name(point) if callable(point) else point, model)
         return [(name, partial(call, name)) for name in names]
 
     def __repr__(self) -> str:
-        point = _name(self.point) if callable(self.point) else repr(self.point)
-        return f"({point}, {_name(self.function)})"
+        point = signed_name(self.point) if callable(self.point) else repr(self.point)
+        return f"({point}, {signed_name(self.function)})"
 
 
 def _guarded(
@@ -99,7 +101,7 @@ def _guarded(
 ) -> Tensor | None:
     def failure(what: str) -> HookError:
         layer = "" if layer_of(point) is None else f" (layer {layer_of(point)})"
-        return HookError(f"The hook {_name(function)} at {point}{layer} {what}")
+        return HookError(f"The hook {function_name(function)} at {point}{layer} {what}")
 
     try:
         result = function(activation, *args, **kwargs)
@@ -111,8 +113,3 @@ def _guarded(
         return result
     got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
     raise failure(f"returned {got}, where shape {list(activation.shape)} or None is needed")
-
-
-def _name(function: Callable[..., Any]) -> str:
-    named = getattr(function, "func", function)
-    return getattr(named, "__name__", type(named).__name__)

@@ -39,6 +39,8 @@ class Intervention:
 
     def hooks(self, prompt: Prompt) -> list[Hook]:
         """For `run_with_hooks` on `prompt.tokens`, with or without more tokens after them."""
+        if not isinstance(prompt, Prompt):
+            raise MechtaskError("hooks() takes a prompt from mt.build_prompt, not its tokens.")
         layout = Layout(prompt)
         check_rows_can_see(self.knockouts, layout)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mechtask.errors import MechtaskError
+from mechtask.hashing import signed_name
 from mechtask.prompts.prompt import Prompt
 from mechtask.prompts.selectors import Mask, Selector
 
@@ -76,7 +77,7 @@ class _Where(Selector):
         return picked
 
     def __repr__(self) -> str:
-        return f"where({getattr(self.predicate, '__name__', 'predicate')})"
+        return f"where({signed_name(self.predicate)})"
 
 
 def words(word_list: str | Iterable[str]) -> Selector:

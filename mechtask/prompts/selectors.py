@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 from jaxtyping import Bool
@@ -193,6 +194,8 @@ def _roles(name: str, *roles: Role) -> Selector:
 
 def demo(index: int) -> Selector:
     """One demonstration, numbered from 0; -1 is the last."""
+    if not isinstance(index, Integral):
+        raise MechtaskError(f"mt.demo takes one number, not {index!r}. Join several with |.")
     return _Demo(index)
 
 

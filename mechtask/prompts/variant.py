@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any, Literal
 
 from mechtask.errors import MechtaskError
@@ -40,6 +41,8 @@ class Variant:
             object.__setattr__(self, "cues", Cues(self.cues.lower()))
         elif isinstance(self.cues, Sequence):
             object.__setattr__(self, "cues", tuple(self.cues))
+        if not isinstance(self.shots, Integral | None):
+            raise MechtaskError(f"shots= takes one whole number, not {self.shots!r}.")
         if self.instruction is None:
             raise MechtaskError("instruction= takes False to leave it out, or a text; not None.")
         if self.labels not in ("gold", "shuffled"):

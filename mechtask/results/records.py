@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 PROBE_PREFIX = "probe:"
 """Begins the names of conditions that only a finding shows."""
 
+RUN_MARK = " (run "
+"""In a description, begins what tells two runs of a function without a key apart."""
+
 PLAN_COLUMNS = (
     "condition",
     "seed",
@@ -76,7 +79,6 @@ class Table:
     """Conditions that are read together, and corrected together for multiple comparisons."""
 
     name: str
-    """Unique within a store: a later table of the same name replaces it."""
     title: str
     rows: dict[str, str]
     """Each row's heading, and the name of its condition."""
@@ -88,7 +90,7 @@ class Table:
     """The paper's table with these headings, where the run follows the paper's settings."""
     caption: str = ""
     key: str = ""
-    """A hash of its name and its conditions. Without one, any conditions of these names fill it."""
+    """A hash of its definition. Without one, any conditions of these names fill it."""
 
     @property
     def headings(self) -> dict[str, str]:
@@ -96,7 +98,10 @@ class Table:
 
     def is_filled_by(self, run: Run) -> bool:
         """Names alone do not tell: tables share rows, and a user may give a name a new meaning."""
-        return not self.key or self.key in run.tables
+        if self.key:
+            return self.key in run.tables
+        names = set(self.headings.values())
+        return not (names - {self.headings[self.baseline]} or names).isdisjoint(run.conditions)
 
     @property
     def numbered_title(self) -> str:

@@ -12,7 +12,7 @@ from mechtask.results import contrasts, estimates, frames
 from mechtask.results.contrasts import DIFFERENCE, INTERVAL
 from mechtask.results.frames import NAMES
 from mechtask.results.records import Finding, Run, Table
-from mechtask.results.versions import Part, distinguish
+from mechtask.results.versions import Part, distinguish, distinguish_tables
 from mechtask.wording import listing
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Results:
     ) -> None:
         self._parts = list(parts)
         self.runs: list[Run] = [part.run for part in parts]
-        self.tables = list({table.name: table for table in tables}.values())
+        self.tables = list(tables)
         self.findings = list({(f.name, f.model, f.task): f for f in findings}.values())
 
     @classmethod
@@ -51,7 +51,8 @@ class Results:
             [part for each in results for part in each._parts],
             [finding for each in results for finding in each.findings],
         )
-        return cls(parts, [table for each in results for table in each.tables], findings)
+        tables = [table for each in results for table in each.tables]
+        return cls(parts, distinguish_tables(tables, parts), findings)
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -180,6 +181,8 @@ class Results:
 
         `p_holm` is corrected over all tasks, rows and controls of one model.
         """
+        if not isinstance(table, Table):
+            raise MechtaskError(f"Give one of `results.tables`, not {table!r}.")
         estimates.check_metric(self.frame, metric)
         headings = table.headings
         _check_name("row", table.baseline, list(headings))

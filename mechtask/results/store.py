@@ -27,7 +27,7 @@ from mechtask.results.files import (
 from mechtask.results.records import PLAN_COLUMNS, Finding, PromptSample, Run, Table
 from mechtask.results.results import Results
 from mechtask.results.scores import score_folder
-from mechtask.results.versions import Part, distinguish
+from mechtask.results.versions import Part, distinguish, distinguish_tables
 
 
 class Store:
@@ -67,7 +67,7 @@ class Store:
         self._put("runs", [names, run.tables, cells], asdict(run), to_arrow(plan))
 
     def add_table(self, table: Table) -> None:
-        self._put("tables", table.name, asdict(table), pa.table({}))
+        self._put("tables", [table.name, table.key], asdict(table), pa.table({}))
 
     def add_finding(self, finding: Finding) -> None:
         record = {f.name: getattr(finding, f.name) for f in fields(finding) if f.name != "frame"}
@@ -96,7 +96,8 @@ def load_results(*folders: str | os.PathLike[str]) -> Results:
         _parts(paths),
         [Finding(**record, frame=to_pandas(rows)) for record, rows in _records(paths, "findings")],
     )
-    results = Results(parts, [Table(**record) for record, _ in _records(paths, "tables")], findings)
+    tables = [Table(**record) for record, _ in _records(paths, "tables")]
+    results = Results(parts, distinguish_tables(tables, parts), findings)
     if not results.complete:
         warnings.warn(
             f"These results are incomplete: {results.missing['missing'].sum()} planned rows have "

@@ -1,7 +1,5 @@
 """Tables and findings for the terminal. Users' words go in as `Text`, never as markup."""
 
-import warnings
-
 import pandas as pd
 from rich import box
 from rich.console import Console
@@ -23,16 +21,10 @@ _OPEN = {"logprob": ("logprob\n(nats)", 1, "{:.2f}")}
 
 
 def print_table(results: Results, table: Table, console: Console) -> None:
-    """A block per model and task, with the controls below the table's own rows."""
+    """Of a finished run: a block per model and task, with the controls below its own rows."""
     console.print(_text(table.numbered_title, "bold"))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Some compared rows")  # they get a mark instead
-        rows = results.table(table)
-    if rows.empty:
-        console.print("No results yet.")
-        return
+    rows = results.table(table)
     rows = rows.merge(_details(results.frame.merge(rows[NAMES].drop_duplicates())))
-    unfinished = set(results.missing[NAMES].itertuples(index=False, name=None))
     for (model, task), block in rows.groupby(["model", "task"], sort=False):
         console.print()
         console.print(_text(f"{task} on {model}: {_size(block)}", "bold"))
@@ -40,10 +32,7 @@ def print_table(results: Results, table: Table, console: Console) -> None:
         if console.width < 90:
             grid.padding = 0
         console.print(grid)
-        headings = table.headings.items()
-        if names := [row for row, name in headings if (model, task, name) in unfinished]:
-            console.print(_text(f"Unfinished: {'; '.join(names)}.", "yellow"))
-        if names := [row for row, _ in headings if row not in set(block["row"])]:
+        if names := [row for row in table.headings if row not in set(block["row"])]:
             console.print(_text(f"No results: {'; '.join(names)}.", "yellow"))
     console.print()
     console.print(_text(_legend(rows, table), "dim"), end="\n\n")
@@ -87,7 +76,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
             gap = (100 * row[f"difference{end}"] for end in ("", "_low", "_high"))
             mark = "*" if row["p_holm"] < LEVEL else " "
             cells = (
-                row["row"] + ("" if row["same_cells"] else " §"),
+                row["row"],
                 _interval("{:.1f}", *accuracy),
                 ("baseline" if row["row"] == baseline else _interval("{:+.1f}", *gap)) + mark,
                 *(_number(scale * row[name], form) for name, (_, scale, form) in metrics.items()),
@@ -98,8 +87,7 @@ def _block(rows: pd.DataFrame, baseline: str) -> Grid:
 
 
 def _size(block: pd.DataFrame) -> str:
-    """Of the block's largest row, since a smaller one is marked."""
-    row = block.loc[(block["seeds"] * block["examples"]).idxmax()]
+    row = block.iloc[0]
     size = f"{counted(row['seeds'], 'seed')}, {counted(row['examples'], 'example')}"
     return size if pd.isna(row["majority"]) else f"{size}, majority class {row['majority']:.1%}"
 
@@ -110,8 +98,6 @@ def _legend(rows: pd.DataFrame, table: Table) -> str:
         "In percent, with 95% intervals over seeds and examples. Differences are paired.",
         f"* p < {LEVEL} after Holm's correction.",
     ]
-    if not rows["same_cells"].all():
-        notes.append("§ Not the baseline's seeds and examples: paired on those that both have.")
     if (rows["seeds"] == 1).any():
         notes.append("With one seed, an interval holds for that seed's demonstrations only.")
     return " ".join(notes).strip()

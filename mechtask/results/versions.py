@@ -6,7 +6,7 @@ from itertools import chain, count
 
 import pandas as pd
 
-from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Finding, Run
+from mechtask.results.records import PLAN_COLUMNS, SCORE_COLUMNS, Finding, Run, Table
 
 CELL = ["seed", "example"]
 Claims = dict[Hashable, str]
@@ -66,6 +66,24 @@ def distinguish(
         return replace(finding, model=model, task=task)
 
     return renamed[::-1], [follow(finding) for finding in reversed(findings)][::-1]
+
+
+def distinguish_tables(tables: Sequence[Table], parts: Sequence[Part]) -> list[Table]:
+    """Of tables with one title, oldest first, an earlier one stays for runs that it alone has."""
+    titles = _Names({table.numbered_title for table in tables})
+    shown: dict[str, set[tuple[str, str]]] = {}
+    kept: dict[tuple[str, str], Table] = {}
+    for table in reversed(tables):
+        title, meaning = table.numbered_title, (table.name, table.key)
+        places = {(p.run.model, p.run.task) for p in parts if table.is_filled_by(p.run)}
+        if meaning in kept or (title in shown and places <= shown[title]):
+            continue
+        shown.setdefault(title, set()).update(places)
+        own = titles.of(title, meaning)
+        kept[meaning] = (
+            table if own == title else replace(table, name=own, title=own, paper_table=None)
+        )
+    return list(kept.values())[::-1]
 
 
 def version_of(names: pd.Series) -> pd.Series:

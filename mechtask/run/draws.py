@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from mechtask.errors import MechtaskError
@@ -40,6 +41,9 @@ class Draws:
     ) -> "Draws":
         if not isinstance(task, Task):
             raise MechtaskError(f"Expected a task from mt.load_task, but got {task!r}.")
+        for name, count in {"examples": examples, "shots": shots}.items():
+            if not isinstance(count, Integral | None):
+                raise MechtaskError(f"{name}= takes one whole number, not {count!r}.")
         if demos is not None:
             demos = list(read_rows(task, demos))
         if queries is None:

@@ -14,7 +14,7 @@ from mechtask.models.identity import model_name
 from mechtask.models.lens import Model
 from mechtask.models.outline import encoder_of, outline_of
 from mechtask.results.estimates import check_extra_columns
-from mechtask.results.records import SCORE_COLUMNS, Run, Table
+from mechtask.results.records import RUN_MARK, SCORE_COLUMNS, Run, Table
 from mechtask.results.results import Results
 from mechtask.results.store import Store
 from mechtask.run.condition import Condition
@@ -66,6 +66,10 @@ def evaluate(
         demos=demos,
         queries=queries,
     )
+    if not all(isinstance(table, Table) for table in tables):
+        raise MechtaskError("tables= takes `results.tables`. Run a Comparison with mt.Experiment.")
+    if metrics and not isinstance(metrics, Mapping):
+        raise MechtaskError('Give the metrics by name, as in {"entropy": entropy}.')
     if metrics and readout:
         raise MechtaskError("Give metrics or a readout, not both.")
     readout = readout or _readout(metrics or {}, draws)
@@ -125,7 +129,7 @@ def _description(condition: Condition) -> str:
     """Runs with equal descriptions are merged, so one with an unkeyed function is like no other."""
     if all(part.identity for part in condition.intervention.parts):
         return repr(condition)
-    return f"{condition!r} (run {unrepeatable()[:8]})"
+    return f"{condition!r}{RUN_MARK}{unrepeatable()[:8]})"
 
 
 def _record(

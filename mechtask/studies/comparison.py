@@ -25,12 +25,31 @@ class Comparison:
     baseline: str | None = None
     """A row's heading; by default the first."""
     paper_table: int | None = None
-    """Its number in the paper. It counts only while the title and rows are the built-in ones."""
+    """Its number in the paper. It counts only while all but the caption is the built-in table's."""
     caption: str = ""
     tag: str = ""
     """Tells these rows from those of other tables that have the same headings."""
     optional: tuple[str, ...] = ()
     """Rows that are left out, with a note, where a task gives them nothing to act on."""
+
+    def __post_init__(self) -> None:
+        for part in ("rows", "controls"):
+            given = getattr(self, part)
+            if not isinstance(given, Mapping) or not self.rows:
+                raise MechtaskError(f'Give the {part} by heading, as in {{"all": None}}.')
+        headings = [str(heading) for heading in (*self.rows, *self.controls)]
+        if twice := [heading for heading in headings if headings.count(heading) > 1]:
+            raise MechtaskError(f"{self.title!r} has two rows headed {twice[0]!r}. Rename one.")
+        as_text = {
+            "rows": {str(heading): value for heading, value in self.rows.items()},
+            "controls": {str(heading): value for heading, value in self.controls.items()},
+            "baseline": headings[0] if self.baseline is None else str(self.baseline),
+            "optional": tuple(map(str, self.optional)),
+        }
+        for name, value in as_text.items():
+            object.__setattr__(self, name, value)
+        if self.baseline not in self.rows:
+            raise MechtaskError(f"The baseline {self.baseline!r} is not a row of {self.title!r}.")
 
     @property
     def conditions(self) -> dict[str, Condition]:
@@ -42,13 +61,7 @@ class Comparison:
 
     def checked_against(self, papers: Sequence["Comparison"]) -> "Comparison":
         """An edited copy of one of the paper's tables must not get its figures and claims."""
-        own = self.conditions
-        genuine = any(
-            (table.paper_table, table.title) == (self.paper_table, self.title)
-            and table.rows.keys() == self.rows.keys()
-            and all(own.get(heading, each) == each for heading, each in table.conditions.items())
-            for table in papers
-        )
+        genuine = any(replace(self, caption=table.caption) == table for table in papers)
         return self if genuine else replace(self, paper_table=None)
 
 
@@ -155,19 +168,19 @@ class Study:
             if heading in comparison.optional:
                 self.optional.add(name)
         title = _tagged(comparison.title, departures)
-        baseline = comparison.baseline or next(iter(comparison.rows))
-        if baseline not in comparison.rows:
-            raise MechtaskError(f"The baseline {baseline!r} is not a row of {comparison.title!r}.")
         table = Table(
             name=title,
             title=title,
             rows={heading: names[heading] for heading in comparison.rows},
-            baseline=baseline,
+            baseline=str(comparison.baseline),
             controls={heading: names[heading] for heading in comparison.controls},
             paper_table=None if departures else comparison.paper_table,
             caption=comparison.caption,
-            key=digest(title, repr({name: self.conditions[name] for name in names.values()})),
         )
+        meanings = [self.conditions[name] for name in names.values()]
+        table = replace(table, key=digest(repr([replace(table, caption=""), meanings])))
+        if any(other.name == title and other != table for other in self.tables):
+            raise MechtaskError(f"Two tables are called {title!r}. Rename one.")
         if table not in self.tables:
             self.tables.append(table)
 

@@ -37,6 +37,8 @@ def keeping(names: str) -> Intervention:
 
 
 def _roles(names: str) -> set[str]:
+    if not isinstance(names, str):
+        raise MechtaskError(f'Expected a name such as "temp+stop". For {names!r}, use mt.keep.')
     roles: set[str] = set()
     for name in (part.strip().lower() for part in names.split("+")):
         if name not in _GROUPS and name not in DEMO_ROLES:

@@ -43,6 +43,7 @@ from mechtask.tasks.task import Task
 from mechtask.wording import counted
 
 _SAMPLING = ("seeds", "examples", "shots", "balanced", "demos", "queries")
+_KEYWORDS = (*_SAMPLING, "metrics", "out", "engine", "progress", "workers")
 _UNITS = {"margin": "gold margin (nats)", "logprob": "gold log-probability (nats)"}
 
 
@@ -99,6 +100,11 @@ class Probe:
 
     @classmethod
     def of(cls, model: Model, task: Task, base: Any = None, **run: Any) -> "Probe":
+        if unknown := [name for name in run if name not in _KEYWORDS]:
+            raise MechtaskError(
+                f"This probe takes no {unknown[0]}=. To vary the prompt or hide more, give "
+                "base=mt.Condition(...)."
+            )
         draws = Draws.of(task, **{name: run[name] for name in _SAMPLING if name in run})
         base = as_condition(base)
         shots = draws.shots if base.shots is None else base.shots

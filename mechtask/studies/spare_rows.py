@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from mechtask.errors import MechtaskError
+from mechtask.hashing import digest
 from mechtask.studies.probe import Probe
 from mechtask.tasks.sampling import draw_queries
 from mechtask.tasks.task import Row
@@ -14,7 +15,7 @@ def on_spare_rows(
     probe: Probe, name: str, pools: Sequence[Sequence[Row]], count: int, seeds: Sequence[int]
 ) -> Probe:
     """The probe under `seeds`, on up to `count` rows of `pools` that are neither its queries nor
-    demonstrations. Its task gets another name, since the store would take it for a changed one.
+    demonstrations. Its task is named after them, or the store would take it for a changed one.
     """
     task, draws = probe.task, probe.draws
 
@@ -36,4 +37,5 @@ def on_spare_rows(
             "Use fewer of those, or add rows."
         )
     run = {**probe.run, "seeds": seeds, "queries": rows, "examples": None}
-    return Probe.of(probe.model, replace(task, name=f"{task.name} ({name})"), probe.base, **run)
+    own = f"{task.name} ({name}, {digest(repr([text(row) for row in rows]))[:6]})"
+    return Probe.of(probe.model, replace(task, name=own), probe.base, **run)

@@ -126,11 +126,8 @@ def _check_shuffling(probe: Probe) -> None:
 def _spare(probe: Probe, count: int) -> tuple[Probe, Probe]:
     """The dummy query, and other rows to pick on: a vector may hold the dummy's answer."""
     plain, train = replace(probe, run={**probe.run, "metrics": None}), [probe.task.train]
-    # More seeds use up more rows, and the store would take other spare ones for changed data.
-    seeds = probe.draws.seeds
-    whose = f"for {counted(len(seeds), 'seed')}"
-    dummy = on_spare_rows(plain, f"dummy query {whose}", train, 1, seeds)
-    both = on_spare_rows(plain, f"training rows {whose}", train, count + 1, seeds)
+    dummy = on_spare_rows(plain, "dummy query", train, 1, probe.draws.seeds)
+    both = on_spare_rows(plain, "training rows", train, count + 1, probe.draws.seeds)
     rows = both.run["queries"][1:]
     if not rows:
         raise MechtaskError(

@@ -63,21 +63,28 @@ def test_a_file_named_like_a_papers_task_is_not_that_task(conduct, tmp_path):
     assert columns(tmp_path) == {"Lexical cues (own template)": ["sst2"]}
 
 
+def own_script(tables, out, options="--tasks sample-reviews"):
+    options += f" --seeds 1 --examples 1 --out {out} --model {tiny_folder()}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mechtask.cli.conduct.write_report", lambda *_: [])
+        mt.Experiment("", lambda options: tables).main(options.split())
+
+
 TABLE_7 = lexical_cues.tables(None)[0]
 
 
 @pytest.mark.parametrize(
     ("changes", "number"),
     [
-        ({"controls": {"mine": mt.knockout(mt.LABEL)}, "caption": "Mine."}, 7),
+        ({"caption": "Mine."}, 7),
+        ({"controls": {"mine": mt.knockout(mt.LABEL)}}, None),
+        ({"baseline": "Swap"}, None),
         ({"title": "Mine"}, None),
         ({"rows": {**TABLE_7.rows, "Swap": mt.knockout(mt.LABEL)}}, None),
     ],
 )
 def test_a_copied_script_is_the_papers_table_until_it_is_edited(changes, number, tmp_path):
-    copy = mt.Experiment("", lambda options: [replace(TABLE_7, **changes)])
-    options = f"--tasks sample-reviews --seeds 1 --examples 1 --out {tmp_path}"
-    copy.main([*options.split(), "--model", str(tiny_folder())])
+    own_script([replace(TABLE_7, **changes)], tmp_path)
     assert [table.paper_table for table in mt.load_results(tmp_path).tables] == [number]
 
 
@@ -88,3 +95,68 @@ def test_a_table_says_so_where_seeds_have_different_examples(conduct, tmp_path):
     view = views(tmp_path)["Table 7"]
     assert view.accuracy().caption.endswith("every example: a figure rests on 4 prompts.")
     assert {(row["seeds"], row["examples"], row["cells"]) for row in view.summary()} == {(2, 3, 4)}
+
+
+def test_an_edited_copy_leaves_the_papers_table_standing(tmp_path):
+    own_script([TABLE_7], tmp_path)
+    own_script([replace(TABLE_7, controls={"mine": mt.knockout(mt.LABEL)})], tmp_path)
+    assert list(views(tmp_path)) == ["Table 7", "Lexical cues"]
+
+
+def longer_than(size):
+    cut = mt.knockout(mt.where(lambda token: len(token.text) > size))
+    return {"all": None, "long": cut}
+
+
+def scaled_by(factor, **key):
+    hook = mt.hook("resid_pre", lambda x, site: factor * x, 1, per_position=True, **key)
+    return {"all": None, "scaled": hook}
+
+
+def test_an_earlier_table_stays_for_the_tasks_that_were_not_run_again(tmp_path):
+    own_script([mt.Comparison("T", longer_than(1))], tmp_path)
+    own_script([mt.Comparison("T", longer_than(4))], tmp_path, "--tasks sample-topics")
+    assert columns(tmp_path) == {"T [earlier 1]": ["sample-reviews"], "T": ["sample-topics"]}
+
+
+def test_a_table_that_gains_a_row_replaces_its_former_self(tmp_path):
+    own_script([mt.Comparison("T", longer_than(1))], tmp_path)
+    own_script([mt.Comparison("T", longer_than(1) | {3: mt.Condition(shots=3)})], tmp_path)
+    assert {n: list(v.frame["row"]) for n, v in views(tmp_path).items()} == {
+        "T": ["all", "long", "3"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tables"),
+    [
+        (longer_than(1), longer_than(1), 1),
+        (longer_than(1), longer_than(4), 2),
+        (scaled_by(2), scaled_by(2), 1),
+        (scaled_by(2), scaled_by(3), 2),
+        (scaled_by(2, key="2"), scaled_by(3, key="3"), 2),
+    ],
+)
+def test_a_row_has_one_meaning_in_all_its_columns(first, second, tables, tmp_path):
+    for task, rows in (("sample-reviews", first), ("sample-topics", second)):
+        mt.evaluate(pair()[0], mt.load_task(task), rows, seeds=1, examples=1, out=tmp_path)
+    assert len(table_views(Evidence(mt.load_results(tmp_path)))) == tables
+
+
+CUT = {"cut": mt.knockout(mt.LABEL)}
+
+
+@pytest.mark.parametrize(
+    ("tables", "option", "message"),
+    [
+        ([mt.Comparison("T", scaled_by(2) | CUT)], "--layers 1", "not reach 'scaled'"),
+        ([mt.Comparison("T", scaled_by(2) | CUT)], "--no-renormalize", "not reach 'scaled'"),
+        ([mt.Comparison("T", {"own": mt.knockout(mt.LABEL, heads=1)})], "--heads 2", "not reach"),
+        ([mt.Comparison("T", CUT), mt.Comparison("T", longer_than(1))], "", "Two tables"),
+        (mt.Comparison("T", CUT), "", "a list of mt.Comparison"),
+    ],
+)
+def test_tables_that_would_mislead_are_refused(tables, option, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        own_script(tables, tmp_path, f"--tasks sample-reviews {option}")
+    assert message in capsys.readouterr().err

@@ -39,14 +39,11 @@ def test_every_figure_is_shown_whole(width):
 
 
 @pytest.mark.filterwarnings("error")
-def test_unfinished_rows_are_named():
-    run, plan, scores = made_up(THREE)
-    text = " ".join(shown(print_table, Results.join(run, plan, scores[:48]), TABLE).split())
-    assert "§" in text.split("Unfinished")[0]
-    assert "Unfinished: Standard ICL - temp - stop (shuffled); Labels alone." in text
+def test_a_row_that_was_left_out_is_named():
+    results = Results.join(*made_up(THREE, seeds=1)).select(conditions=list(THREE)[:2])
+    text = " ".join(shown(print_table, results, TABLE).split())
     assert "No results: Labels alone." in text
     assert "With one seed" in text
-    assert "No results yet" in shown(print_table, Results.join(run, plan, scores[:0]), TABLE)
 
 
 def test_users_words_stay_text():

@@ -205,7 +205,7 @@ def test_the_study_drops_nothing_that_it_is_given(model):
     accuracy, _ = compression(model, TASK, {"mine": mt.LABEL}, base=base, **run)
     assert accuracy.frame[["budget", "shots"]].drop_duplicates().values.tolist() == [["mine", 1]]
     assert accuracy.caption.endswith("on top of Condition(instruction=False).")
-    alike = [mt.where(lambda token: token.id % 2), mt.where(lambda token: token.id % 3)]
+    alike = [mt.where(lambda token, ids=ids: token.id in ids) for ids in ([1], [2])]
     for options, message in [
         ({"base": base, "shots": 2}, "not in both"),
         ({"keeps": alike}, "print alike"),

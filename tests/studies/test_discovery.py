@@ -143,7 +143,7 @@ def test_the_most_attended_are_those_of_run_with_cache(model, task):
 def test_it_chooses_on_training_rows_that_are_no_demonstrations(task, discovery, out):
     stored = mt.load_results(out)
     searches = [run for run in stored.runs if run.task != task.name]
-    assert {run.task[-2] for run in searches} == {"0", "1"}
+    assert {run.task.split("seed ")[1][0] for run in searches} == {"0", "1"}
     for run in searches:
         shown = "".join(next(iter(run.samples.values())).tokens).rpartition("Article")[0]
         assert set(run.queries.values()) <= {row["text"] for row in task.train}

@@ -37,7 +37,7 @@ class Evidence:
             for name, sample in run.samples.items()
         }
         self._rows: dict[tuple[str, str, str], pd.DataFrame] = {}
-        self._within: dict[str, Evidence] = {}
+        self._within: dict[tuple[str, str], Evidence] = {}
 
     @cached_property
     def figures(self) -> dict[tuple[str, str, str], dict[str, Any]]:
@@ -52,9 +52,10 @@ class Evidence:
         return sorted(self.results.tables, key=lambda table: table.paper_table or float("inf"))
 
     def within(self, table: Table) -> "Evidence":
-        if table.name not in self._within:
-            self._within[table.name] = Evidence(self.results.within(table))
-        return self._within[table.name]
+        known = table.name, table.key
+        if known not in self._within:
+            self._within[known] = Evidence(self.results.within(table))
+        return self._within[known]
 
     def rows(self, model: str, task: str, condition: str) -> pd.DataFrame:
         """One condition's examples and whether each was right."""

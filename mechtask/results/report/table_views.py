@@ -1,9 +1,31 @@
 """Which tables a report shows, so that every condition stands in one."""
 
-from mechtask.results.records import Table
+from dataclasses import dataclass, field
+
+from mechtask.results.records import RUN_MARK, Table
 from mechtask.results.report.evidence import Evidence
 from mechtask.results.report.tables import TableView
 from mechtask.results.results import Results
+
+
+@dataclass
+class _Loose:
+    """Conditions that no stored table shows."""
+
+    baseline: str
+    alone: bool
+    meanings: dict[str, str] = field(default_factory=dict)
+    places: dict[tuple[str, str], None] = field(default_factory=dict)
+
+    def takes(self, other: "_Loose") -> bool:
+        agrees = all(self.meanings.get(name, its) == its for name, its in other.meanings.items())
+        return agrees and (self.baseline, self.alone) == (other.baseline, other.alone)
+
+    def view(self, results: Results) -> TableView:
+        names = list(self.meanings)
+        title = self.baseline if self.alone else f"Conditions beside {self.baseline}"
+        own = Results.concat(results.select(*place, names) for place in self.places)
+        return TableView(Evidence(own), Table(title, title, {n: n for n in names}, self.baseline))
 
 
 def table_views(evidence: Evidence) -> list[TableView]:
@@ -11,22 +33,19 @@ def table_views(evidence: Evidence) -> list[TableView]:
     views = [TableView(evidence.within(table), table) for table in evidence.tables]
     views = [view for view in views if view.records]
     shown = {(*names[:2], each["condition"]) for v in views for names, each in v.records.items()}
-    loose: dict[tuple[str, bool], dict[str, str]] = {}
-    places: dict[tuple[str, bool], dict[tuple[str, str], None]] = {}
+    loose: list[_Loose] = []
     # Runs of several conditions go first, since they say which baseline a condition has.
     for run in sorted(evidence.results.runs, key=lambda run: len(run.conditions) == 1):
         own = {(run.model, run.task, name) for name in run.conditions} & evidence.figures.keys()
         names = [name for name in run.conditions if (run.model, run.task, name) in own - shown]
-        if names:
-            baseline = next(iter(run.conditions))
-            kind = baseline, names == [baseline]
-            loose.setdefault(kind, {baseline: baseline}).update({name: name for name in names})
-            places.setdefault(kind, {})[run.model, run.task] = None
-            shown |= own
-    for (baseline, alone), rows in loose.items():
-        title = baseline if alone else f"Conditions beside {baseline}"
-        parts = (evidence.results.select(*place, list(rows)) for place in places[baseline, alone])
-        views.append(
-            TableView(Evidence(Results.concat(parts)), Table(title, title, rows, baseline))
-        )
-    return views
+        if not names:
+            continue
+        baseline = next(iter(run.conditions))
+        meanings = {name: run.conditions[name].split(RUN_MARK)[0] for name in (baseline, *names)}
+        new = _Loose(baseline, names == [baseline], meanings)
+        if (home := next((each for each in loose if each.takes(new)), new)) is new:
+            loose.append(new)
+        home.meanings |= meanings
+        home.places[run.model, run.task] = None
+        shown |= own
+    return views + [each.view(evidence.results) for each in loose]
