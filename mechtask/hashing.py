@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CellType, CodeType
 from typing import Any
@@ -37,16 +38,27 @@ def signed_name(function: Callable[..., Any]) -> str:
     if inspect.isfunction(inner):
         uses += [inner.__code__, inner.__defaults__, *sorted((inner.__kwdefaults__ or {}).items())]
         uses += [cell.cell_contents for cell in inner.__closure__ or () if cell != CellType()]
-        # `inspect.getclosurevars` would take the `text` of `token.text` for a global.
-        read = (step.argval for step in dis.get_instructions(inner) if step.opname == "LOAD_GLOBAL")
-        uses += map(inner.__globals__.get, read)
+        uses += map(inner.__globals__.get, _globals_read(inner.__code__))
     return f"{function_name(function)}#{digest(_plain(tuple(uses)))[:6]}"
 
 
+def _globals_read(code: CodeType) -> Iterator[str]:
+    """`inspect.getclosurevars` would take the `text` of `token.text` for one."""
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            yield step.argval
+        elif isinstance(step.argval, CodeType):
+            yield from _globals_read(step.argval)
+
+
 def _plain(value: object) -> str:
-    """The same in every process. Lists are left out: a hook may be filling one."""
+    """The same in every process. Lists count only as lists of words: a hook may be filling one."""
     if isinstance(value, CodeType):
         return _plain((value.co_code, value.co_consts, value.co_names))
+    if isinstance(value, re.Pattern):
+        return _plain((value.pattern, value.flags))
+    if isinstance(value, list):
+        return "\0".join(each for each in value if isinstance(each, str))
     if isinstance(value, tuple):
         return f"({', '.join(map(_plain, value))})"
     if isinstance(value, set | frozenset):

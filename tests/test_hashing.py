@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -19,6 +20,9 @@ def test_a_functions_mark_follows_its_code_and_its_plain_values():
         lambda x: x.imag,
         *(lambda x, n=n: x > n for n in (1, 2)),
         *((lambda m: lambda x: x > m)(n) for n in (1, 2)),
+        *(lambda x, words=words: x in words for words in (["a"], ["b"])),
+        *(lambda x, regex=regex: regex.match(x) for regex in map(re.compile, "ab")),
+        *(eval("lambda x: any(y > n for y in x)", {"n": n}) for n in (1, 2)),
         *(partial(times, factor=n) for n in (1, 2)),
     ]
     assert len(set(map(signed_name, functions))) == len(functions)

@@ -90,7 +90,7 @@ class Table:
     """The paper's table with these headings, where the run follows the paper's settings."""
     caption: str = ""
     key: str = ""
-    """A hash of its definition. Without one, any conditions of these names fill it."""
+    """A hash of its definition. Without one, any run fills it, and no store shows it."""
 
     @property
     def headings(self) -> dict[str, str]:
@@ -98,10 +98,7 @@ class Table:
 
     def is_filled_by(self, run: Run) -> bool:
         """Names alone do not tell: tables share rows, and a user may give a name a new meaning."""
-        if self.key:
-            return self.key in run.tables
-        names = set(self.headings.values())
-        return not (names - {self.headings[self.baseline]} or names).isdisjoint(run.conditions)
+        return not self.key or self.key in run.tables
 
     @property
     def numbered_title(self) -> str:

@@ -96,7 +96,7 @@ def load_results(*folders: str | os.PathLike[str]) -> Results:
         _parts(paths),
         [Finding(**record, frame=to_pandas(rows)) for record, rows in _records(paths, "findings")],
     )
-    tables = [Table(**record) for record, _ in _records(paths, "tables")]
+    tables = [Table(**record) for record, _ in _records(paths, "tables") if record.get("key")]
     results = Results(parts, distinguish_tables(tables, parts), findings)
     if not results.complete:
         warnings.warn(

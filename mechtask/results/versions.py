@@ -69,13 +69,18 @@ def distinguish(
 
 
 def distinguish_tables(tables: Sequence[Table], parts: Sequence[Part]) -> list[Table]:
-    """Of tables with one title, oldest first, an earlier one stays for runs that it alone has."""
+    """Of tables with one title, oldest first, an earlier one stays for scores that it alone has."""
     titles = _Names({table.numbered_title for table in tables})
-    shown: dict[str, set[tuple[str, str]]] = {}
+    shown: dict[str, set[tuple[object, ...]]] = {}
     kept: dict[tuple[str, str], Table] = {}
     for table in reversed(tables):
         title, meaning = table.numbered_title, (table.name, table.key)
-        places = {(p.run.model, p.run.task) for p in parts if table.is_filled_by(p.run)}
+        places = {
+            (part.run.model, part.run.task, *cell)
+            for part in parts
+            if table.is_filled_by(part.run)
+            for cell in part.rows[CELL].drop_duplicates().itertuples(index=False)
+        }
         if meaning in kept or (title in shown and places <= shown[title]):
             continue
         shown.setdefault(title, set()).update(places)

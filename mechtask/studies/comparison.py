@@ -43,12 +43,12 @@ class Comparison:
         as_text = {
             "rows": {str(heading): value for heading, value in self.rows.items()},
             "controls": {str(heading): value for heading, value in self.controls.items()},
-            "baseline": headings[0] if self.baseline is None else str(self.baseline),
+            "baseline": None if self.baseline is None else str(self.baseline),
             "optional": tuple(map(str, self.optional)),
         }
         for name, value in as_text.items():
             object.__setattr__(self, name, value)
-        if self.baseline not in self.rows:
+        if self.baseline not in (None, *self.rows):
             raise MechtaskError(f"The baseline {self.baseline!r} is not a row of {self.title!r}.")
 
     @property
@@ -172,7 +172,7 @@ class Study:
             name=title,
             title=title,
             rows={heading: names[heading] for heading in comparison.rows},
-            baseline=str(comparison.baseline),
+            baseline=comparison.baseline or next(iter(comparison.rows)),
             controls={heading: names[heading] for heading in comparison.controls},
             paper_table=None if departures else comparison.paper_table,
             caption=comparison.caption,

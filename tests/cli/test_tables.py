@@ -64,7 +64,7 @@ def test_a_file_named_like_a_papers_task_is_not_that_task(conduct, tmp_path):
 
 
 def own_script(tables, out, options="--tasks sample-reviews"):
-    options += f" --seeds 1 --examples 1 --out {out} --model {tiny_folder()}"
+    options = f"--seeds 1 --examples 1 --out {out} --model {tiny_folder()} {options}"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mechtask.cli.conduct.write_report", lambda *_: [])
         mt.Experiment("", lambda options: tables).main(options.split())
@@ -141,6 +141,26 @@ def test_a_row_has_one_meaning_in_all_its_columns(first, second, tables, tmp_pat
     for task, rows in (("sample-reviews", first), ("sample-topics", second)):
         mt.evaluate(pair()[0], mt.load_task(task), rows, seeds=1, examples=1, out=tmp_path)
     assert len(table_views(Evidence(mt.load_results(tmp_path)))) == tables
+
+
+def test_a_small_trial_of_an_edited_table_leaves_the_larger_run_standing(tmp_path):
+    own_script([mt.Comparison("T", longer_than(1))], tmp_path, "--tasks sample-reviews --seeds 2")
+    own_script([mt.Comparison("T", longer_than(1) | {3: mt.Condition(shots=3)})], tmp_path)
+    seeds = {name: view.summary()[0]["seeds"] for name, view in views(tmp_path).items()}
+    assert seeds == {"T [earlier 1]": 2, "T": 1}
+
+
+def test_a_later_row_of_another_meaning_joins_no_earlier_table(tmp_path):
+    plain = {"all": None, "one": mt.Condition(shots=1)}
+    runs = [("reviews", plain | longer_than(1)), ("topics", plain), ("topics", longer_than(4))]
+    for task, rows in runs:
+        task = mt.load_task(f"sample-{task}")
+        mt.evaluate(pair()[0], task, rows, seeds=1, examples=1, out=tmp_path)
+    found = {n: list(v.frame.query("row == 'long'")["task"]) for n, v in views(tmp_path).items()}
+    assert found == {
+        "Conditions beside all": ["sample-reviews"],
+        "Conditions beside all (2)": ["sample-topics"],
+    }
 
 
 CUT = {"cut": mt.knockout(mt.LABEL)}

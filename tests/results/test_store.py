@@ -98,7 +98,7 @@ def test_a_column_that_cannot_be_stored_is_named(store):
 
 
 def test_later_tables_and_findings_replace_their_namesakes(store):
-    table = Table("t2", "Old", {"Z": "normal", "A": "cut"}, "Z", {"C": "cut"}, 2, "é")
+    table = Table("t2", "Old", {"Z": "normal", "A": "cut"}, "Z", {"C": "cut"}, 2, "é", key="k")
     frame = pd.DataFrame({"layer": [0, 1], "token": ["NA", "\n"], "estimate": [0.1, np.nan]})
     finding = Finding("f", "Old", "", "m", "t", frame, "lines", "layer", "nats", series="token")
     for title in ("Old", "New"):

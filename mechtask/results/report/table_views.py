@@ -15,17 +15,21 @@ class _Loose:
     baseline: str
     alone: bool
     meanings: dict[str, str] = field(default_factory=dict)
-    places: dict[tuple[str, str], None] = field(default_factory=dict)
+    places: dict[tuple[str, str], list[str]] = field(default_factory=dict)
 
     def takes(self, other: "_Loose") -> bool:
         agrees = all(self.meanings.get(name, its) == its for name, its in other.meanings.items())
         return agrees and (self.baseline, self.alone) == (other.baseline, other.alone)
 
-    def view(self, results: Results) -> TableView:
-        names = list(self.meanings)
-        title = self.baseline if self.alone else f"Conditions beside {self.baseline}"
-        own = Results.concat(results.select(*place, names) for place in self.places)
-        return TableView(Evidence(own), Table(title, title, {n: n for n in names}, self.baseline))
+    @property
+    def title(self) -> str:
+        return self.baseline if self.alone else f"Conditions beside {self.baseline}"
+
+    def view(self, results: Results, number: int) -> TableView:
+        title = self.title if number == 1 else f"{self.title} ({number})"
+        own = Results.concat(results.select(*place, names) for place, names in self.places.items())
+        rows = {name: name for name in self.meanings}
+        return TableView(Evidence(own), Table(title, title, rows, self.baseline))
 
 
 def table_views(evidence: Evidence) -> list[TableView]:
@@ -46,6 +50,10 @@ def table_views(evidence: Evidence) -> list[TableView]:
         if (home := next((each for each in loose if each.takes(new)), new)) is new:
             loose.append(new)
         home.meanings |= meanings
-        home.places[run.model, run.task] = None
+        home.places.setdefault((run.model, run.task), []).extend(meanings)
         shown |= own
-    return views + [each.view(evidence.results) for each in loose]
+    titles = [each.title for each in loose]
+    return views + [
+        each.view(evidence.results, titles[: i + 1].count(each.title))
+        for i, each in enumerate(loose)
+    ]
