@@ -16,6 +16,8 @@ from mechtask.cli.tables import study_of
 from mechtask.models.lens import Model
 from mechtask.models.load import load_model
 from mechtask.models.outline import checkpoint_outline
+from mechtask.prompts.encoder import Encoder
+from mechtask.prompts.prompt import ModelOutline
 from mechtask.results.records import Finding
 from mechtask.results.results import Results
 from mechtask.results.store import Store
@@ -46,7 +48,7 @@ def run_tables(
     study = study_of(comparisons, tasks, options)
     Store(options.out)  # refuses a folder that cannot be written, before the model loads
     with _pool(options) as pool:
-        usable = _usable(study, tasks, options, sampling)
+        usable = _usable(lambda draws: study, tasks, options, sampling)
         model = _load(options, pool)
         run = sampling | _running(options, pool)
         results = Results.concat(
@@ -77,12 +79,13 @@ def run_probe(
     ]
     if sweeps_shots:
         bases = [replace(base, shots=None) for base in bases]
+
+    def longest(draws: Draws) -> Study:
+        most = max(shot_counts(draws, options.shots))
+        return Study(conditions={repr(base): replace(base, shots=most) for base in bases})
+
     with _pool(options) as pool:
-        rehearsal = _rehearsal(Study(), options)
-        for draws in (Draws.of(task, **sampling) for task in tasks):
-            most = max(shot_counts(draws, options.shots))
-            longest = {repr(base): replace(base, shots=most) for base in bases}
-            replace(rehearsal, study=Study(conditions=longest)).conditions(draws)
+        _usable(longest, tasks, options, sampling)
         model, run = _load(options, pool), sampling | _running(options, pool)
         for task, base in product(tasks, bases):
             for finding in probe(model, task, options, base=base, **run):
@@ -96,7 +99,7 @@ def dry_run(
     sampling: dict[str, Any],
     console: Console,
 ) -> None:
-    rehearsal = _rehearsal(study_of(comparisons, tasks, options), options)
+    rehearsal = Rehearsal(study_of(comparisons, tasks, options), *_outline(options), note)
     sizes = [rehearsal.size(Draws.of(task, **sampling)) for task in tasks]
     grid = Grid("task", box=None)
     for heading in ("evaluations", "distinct", "prompt tokens", "tokens to compute"):
@@ -108,17 +111,22 @@ def dry_run(
 
 
 def _usable(
-    study: Study, tasks: Sequence[Task], options: Namespace, sampling: dict[str, Any]
+    study_for: Callable[[Draws], Study],
+    tasks: Sequence[Task],
+    options: Namespace,
+    sampling: dict[str, Any],
 ) -> list[dict[str, Condition]]:
     """A prompt that is too long for the last task should not cost the hours of the first five."""
-    rehearsal = _rehearsal(study, options)
-    return [rehearsal.conditions(Draws.of(task, **sampling)) for task in tasks]
+    outline, encoder = _outline(options)
+    drawn = (Draws.of(task, **sampling) for task in tasks)
+    return [
+        Rehearsal(study_for(draws), outline, encoder, note).conditions(draws) for draws in drawn
+    ]
 
 
-def _rehearsal(study: Study, options: Namespace) -> Rehearsal:
+def _outline(options: Namespace) -> tuple[ModelOutline, Encoder]:
     on_cpu = {"device": "cpu"} if shared.uses_workers(options) else {}
-    outline, encoder = checkpoint_outline(options.model, **_own_keywords(options) | on_cpu)
-    return Rehearsal(study, outline, encoder, note)
+    return checkpoint_outline(options.model, **_own_keywords(options) | on_cpu)
 
 
 def _pool(options: Namespace) -> "AbstractContextManager[Pool | None]":

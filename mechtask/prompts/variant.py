@@ -3,10 +3,9 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral
 from typing import Any, Literal
 
-from mechtask.errors import MechtaskError
+from mechtask.errors import MechtaskError, check_whole_numbers
 from mechtask.prompts.cues import CueRow, Cues
 from mechtask.prompts.selectors import Selector, as_selector
 from mechtask.tasks.task import Row, Task
@@ -41,8 +40,7 @@ class Variant:
             object.__setattr__(self, "cues", Cues(self.cues.lower()))
         elif isinstance(self.cues, Sequence):
             object.__setattr__(self, "cues", tuple(self.cues))
-        if not isinstance(self.shots, Integral | None):
-            raise MechtaskError(f"shots= takes one whole number, not {self.shots!r}.")
+        check_whole_numbers(shots=self.shots)
         if self.instruction is None:
             raise MechtaskError("instruction= takes False to leave it out, or a text; not None.")
         if self.labels not in ("gold", "shuffled"):

@@ -3,10 +3,9 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
-from mechtask.errors import MechtaskError
+from mechtask.errors import MechtaskError, check_whole_numbers
 from mechtask.hashing import digest
 from mechtask.tasks.rows import read_rows
 from mechtask.tasks.sampling import draw_demos, draw_queries, draws_key
@@ -41,9 +40,7 @@ class Draws:
     ) -> "Draws":
         if not isinstance(task, Task):
             raise MechtaskError(f"Expected a task from mt.load_task, but got {task!r}.")
-        for name, count in {"examples": examples, "shots": shots}.items():
-            if not isinstance(count, Integral | None):
-                raise MechtaskError(f"{name}= takes one whole number, not {count!r}.")
+        check_whole_numbers(examples=examples, shots=shots)
         if demos is not None:
             demos = list(read_rows(task, demos))
         if queries is None:
