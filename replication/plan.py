@@ -41,14 +41,14 @@ CONTRASTS = {
     ],
 }
 
-# The rest runs on SST2, with the cheapest model that is clearly above the majority class.
+# The rest runs on SST2. The smallest model is above the majority class, but only by ten points,
+# and flipped labels hardly move it. That is too little for a study of what keeps or restores it.
 SMALL_RUNS = {
     "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} --seeds 96 "
     "--calibrate",
-    "compression": f"kv_compression --model {SMALL} --seeds 32 --per-seed 4 --keep temp "
-    "--shots 4 16 64",
-    "discovery": f"discover --model {SMALL} --seeds 16 --per-seed 8 --shares 1 0.5",
-    # Flipped labels hardly move the smallest model, so it has no effect to restore.
+    "compression": f"kv_compression --model {MEDIUM} --seeds 32 --per-seed 4 --keep temp "
+    "--shots 4 16",
+    "discovery": f"discover --model {MEDIUM} --seeds 16 --per-seed 8 --shares 0.5",
     "patching": f"patching --model {MEDIUM} --seeds 32 --per-seed 4 --balanced "
     "--roles label indicator output_break --points k v --directions restore "
     "--sweeps from --layers 0,8,16,24",
