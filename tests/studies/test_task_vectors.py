@@ -8,6 +8,7 @@ import torch
 
 import mechtask as mt
 from experiments.task_vectors import experiment
+from mechtask.backends.hooked import HookedBackend
 from mechtask.studies.analysis import Analysis
 from mechtask.studies.task_vectors.sources import _summed_output
 from mechtask.studies.task_vectors.study import HENDEL, NORMAL, TODD, ZERO_SHOT, _training
@@ -17,6 +18,7 @@ from tests.interventions.stock import ROWS, activation, places, tiny
 from tests.loading import helpers
 from tests.loading.helpers import TASK
 from tests.tiny import tiny_folder
+from tests.workloads import FAMILIES, load
 
 SEEDS = [1, 0]
 SMALL = {"seeds": SEEDS, "examples": 2, "shots": 2, "train_examples": 2, "top_heads": 3}
@@ -133,6 +135,22 @@ def test_trials_equal_conditions_and_an_empty_one_changes_nothing(base):
     alone = analysis.measure({None: trials[1]}).values("logprob")
     np.testing.assert_allclose(after[..., 1], alone, atol=1e-4)
     assert np.abs(after[..., 1:] - before).max() > 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_trials_on_the_fused_step_equal_conditions_with_hooks(family, monkeypatch):
+    model, base = load(family, "cpu"), mt.knockout(mt.CONTENT, layers=1)
+    push = torch.linspace(-1, 1, model.cfg.d_model)
+    trials = [mt.add(mt.LAST, push, "resid_post", layer) for layer in (0, 2)]
+    trials += [mt.zero(mt.LAST, "z", layer, 1) for layer in (0, 2)] + [mt.Intervention()]
+    analysis = Analysis.of(model, CLOSED, base, {"seeds": 1, "examples": 3, "shots": 2})
+    slow = analysis.changed(engine="hooks").measure(dict(enumerate(trials)))
+    expected = np.stack([slow.values("logprob", i) for i in range(len(trials))], axis=1)
+    assert np.abs(expected[:, :-1] - expected[:, -1:]).max(0).min() > 1e-3
+
+    monkeypatch.delattr(HookedBackend, "score")
+    monkeypatch.setattr("mechtask.studies.task_vectors.trials._MOST_TRIALS", 3)
+    assert try_each(analysis, trials)[2] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_second_run_computes_nothing(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor
 from mechtask.backends.base import State, TokenRun
 from mechtask.backends.fused.attention import KeysAndValues, Queries, TreeAttention
 from mechtask.backends.fused.decoder import Decoder, Logits, Residual
+from mechtask.backends.fused.edited import EditedDecoder
 from mechtask.backends.fused.threads import deal, in_step, split, thread_count
 from mechtask.backends.fused.token_tree import TokenTree
 from mechtask.backends.kv_cache import KVCache
@@ -20,6 +21,7 @@ from mechtask.backends.transfer import to_device
 from mechtask.errors import MechtaskError
 from mechtask.interventions.intervention import Intervention
 from mechtask.interventions.knockout import Knockout, in_layer
+from mechtask.interventions.term import Hook
 from mechtask.prompts.layout import Layout
 
 
@@ -73,6 +75,22 @@ class FusedBackend:
         ]
         for results in in_step(threads):
             yield results[0][0], self._unembed(torch.cat([residual for _, residual in results]))
+
+    def score_copies(
+        self,
+        state: State,
+        layouts: Sequence[Layout],
+        intervention: Intervention,
+        hooks: Iterable[Hook],
+    ) -> Logits:
+        """Scores copies of a prompt with one answer, of which `state` lacks only the last token.
+
+        The `hooks`, at z and resid_post, may treat each copy differently.
+        """
+        tree = _tree(state, layouts, None, [intervention], apart=True)
+        edited = FusedBackend(EditedDecoder(self._decoder, hooks, len(layouts)), len(tree.ids))
+        ((_, residual),) = edited._run(state, tree, tree.reads, [intervention])
+        return self._unembed(residual)
 
     def _extend(
         self,
@@ -201,6 +219,7 @@ def _tree(
     layouts: Sequence[Layout],
     runs: Sequence[Sequence[TokenRun]] | None,
     interventions: Sequence[Intervention],
+    apart: bool = False,
 ) -> TokenTree:
     kv_cache = state.kv_cache
     histories = list(kv_cache.histories) if kv_cache else [np.empty(0, dtype=np.int64)]
@@ -211,4 +230,5 @@ def _tree(
         kv_cache.size if kv_cache else 0,
         runs,
         list(selectors),
+        apart,
     )

@@ -42,10 +42,12 @@ class TokenTree:
         cached: int,
         runs: Sequence[Sequence[TokenRun]] | None,
         selectors: Sequence[Selector],
+        apart: bool = False,
     ) -> None:
         """`runs` holds, for each layout, one or more alternative continuations of its history.
 
-        None stands for the rest of each prompt, followed by each of its branches.
+        None stands for the rest of each prompt, followed by each of its branches. With `apart`,
+        the layouts share no new token, and keep their order.
         """
         self.cached, self._layouts, self._histories = cached, layouts, histories
         self._prompts = [layout.prompt for layout in layouts]
@@ -72,7 +74,8 @@ class TokenTree:
         positions = self._starts[:, None] + np.arange(tokens.shape[1])
         places = self._places(np.arange(len(layouts))[:, None], positions)
         kinds = self._kinds(selectors, places)[self._owners]
-        steps = np.column_stack([self._history_of[self._owners], tokens << _KIND_BITS | kinds])
+        roots = self._owners if apart else self._history_of[self._owners]
+        steps = np.column_stack([roots, tokens << _KIND_BITS | kinds])
         # Once the paths are sorted, a token that can share a slot shares that of the path before.
         order = np.argsort(steps.astype(">i8").view(f"V{steps[0].nbytes}").ravel(), kind="stable")
         steps, real = steps[order], tokens[order] != ABSENT

@@ -96,7 +96,10 @@ def _summed_output(
 
     def output(values: HeadMeans) -> Float[np.ndarray, "layer d_model"]:
         terms = (add(LAST, own, "z", layer) for layer, own in enumerate(values))
-        base = replace(training.base, intervention=sum(terms, zero(LAST, "z")))
+        # All of z is replaced, so the shortest prompt serves.
+        base = replace(
+            training.base, shots=0, delete=None, intervention=sum(terms, zero(LAST, "z"))
+        )
         one_prompt = replace(training, base=base).changed(
             seeds=training.draws.seeds[:1], examples=1
         )

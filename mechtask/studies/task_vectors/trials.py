@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
+from mechtask.backends.base import Backend, State
+from mechtask.backends.fused.backend import FusedBackend
 from mechtask.engine.readout import Batch, ScoreRow
 from mechtask.hashing import digest
 from mechtask.interventions.intervention import Intervention
@@ -19,14 +21,19 @@ from mechtask.readouts.base import ExtraReadout
 from mechtask.readouts.labels import LabelScores
 from mechtask.studies.analysis import Analysis, Measured
 
-_CACHED_PER_NEW_TOKEN = 6  # each row copies the prompt's keys, which are most of its memory
+_CACHED_PER_NEW_TOKEN = 6  # with hooks, each row copies the prompt's keys: most of its memory
+_MOST_TRIALS = 512  # in a pass, since each has logits for the whole vocabulary
 
 
 def try_each(
     analysis: Analysis, trials: Sequence[Intervention]
 ) -> tuple[Measured, Float[np.ndarray, "row 1"], Float[np.ndarray, "row trial"]]:
-    """Gives the gold log-probability as it is, and under each trial. Trials act at `LAST` only."""
-    measured = analysis.measure({None: None}, _Trials(tuple(trials)))
+    """Gives the gold log-probability as it is, and under each trial.
+
+    Trials act at `LAST` only, and at z or resid_post.
+    """
+    kind = _TrialsOnKnockouts if analysis.base.intervention.only_knockouts else _Trials
+    measured = analysis.measure({None: None}, kind(tuple(trials)))
     return measured, measured.values("logprob")[:, None], measured.values("trials")
 
 
@@ -51,14 +58,33 @@ class _Trials(ExtraReadout):
         assert prompt.gold is not None
         answer = prompt.answers[prompt.labels.index(prompt.gold)]
         gold = Layout(replace(prompt, labels=(prompt.gold,), answers=(answer,)), layout.masks)
-        size = max(backend.token_budget // (len(answer) + len(prompt) // _CACHED_PER_NEW_TOKEN), 1)
+        copied = 0 if isinstance(backend, FusedBackend) else len(prompt) // _CACHED_PER_NEW_TOKEN
+        size = max(min(backend.token_budget // (len(answer) + copied), _MOST_TRIALS), 1)
         logprobs = []
         for start in range(0, len(self.trials), size):
             some = self.trials[start : start + size]
-            side_by_side = base + Intervention((_OnePerRow(some),))
-            [(_, logits)] = backend.score(state, [gold] * len(some), [side_by_side])
+            logits = _side_by_side(backend, state, [gold] * len(some), base, _OnePerRow(some))
             logprobs.append(LabelScores([gold.prompt] * len(some), logits).logprobs[:, 0].numpy())
         return np.concatenate(logprobs)
+
+
+class _TrialsOnKnockouts(_Trials):
+    """The base needs no hooks, so the trials can stay on the fused step."""
+
+    needs_hooks = False
+
+
+def _side_by_side(
+    backend: Backend, state: State, copies: list[Layout], base: Intervention, trials: Term
+) -> Float[Tensor, "answer_prefix vocab"]:
+    if not isinstance(backend, FusedBackend):
+        [(_, logits)] = backend.score(state, copies, [base + Intervention((trials,))])
+        return logits
+    prompt = copies[0].prompt
+    rows = len(prompt.answer_prefixes)
+    window = Window.ending_at(copies[0], rows, len(prompt) - 1 + rows)
+    hooks = trials.hooks(prompt.model, lambda rows, keys: window)
+    return backend.score_copies(state, copies, base, hooks)
 
 
 @dataclass(frozen=True)
