@@ -1,4 +1,4 @@
-"""Every feature at its usual size and at ten times that: does anything grow faster than the job?
+"""Every feature at a small size and at ten times that: does anything grow faster than the job?
 
 The model is tiny, so that its products hide none of the package's own work. Each case runs in a
 forked process, which has its own peak memory and no imports to wait for.
@@ -84,12 +84,11 @@ def cases() -> dict[str, Case]:
 
 def _script(name: str, factor: int, options: str = "") -> Callable[[], object]:
     experiment = import_module(f"{_SCRIPTS.__name__}.{name}").experiment
-    seeds, examples = experiment.sample_size
     _save_rows()
-    options += (
-        " --open-answers" * experiment.open_answers + " --shots 4 8" * experiment.sweeps_shots
-    )
-    size = f"--seeds {seeds} --examples {examples * factor}"
+    options += " --open-answers" * experiment.open_answers
+    options += " --shots 4 8" * experiment.sweeps_shots
+    options += " --top 3" * (name == "induction")  # the tiny model has too few heads for 10
+    size = f"--seeds 2 --examples {10 * factor}"
     return _command(f"run {name} --tasks rows.csv {size} {options}")
 
 
@@ -170,12 +169,12 @@ def main() -> None:
     import_module("mechtask.cli.run_experiment"), _model()
     print(hardware(torch.device("cpu")))
     row = table(
-        f"Seconds and peak GB, as usual and with {FACTOR} times the examples, or what is named",
-        *["case", "usual", "large", "ratio", "usual GB", "large GB"],
+        f"Seconds and peak GB, small and with {FACTOR} times the examples, or what is named",
+        *["case", "small", "large", "ratio", "small GB", "large GB"],
     )
     for name in (name for name in cases() if options.only in name):
-        (usual, small_peak), (large, peak) = _forked(name, 1), _forked(name, FACTOR)
-        row(name, usual, large, large / usual, small_peak, peak)
+        (small, small_peak), (large, peak) = _forked(name, 1), _forked(name, FACTOR)
+        row(name, small, large, large / small, small_peak, peak)
 
 
 if __name__ == "__main__":
