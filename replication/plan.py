@@ -1,15 +1,24 @@
-"""The replication's conditions, contrasts and sizes. They were fixed before it was run."""
+"""The replication's conditions, contrasts and sizes."""
 
 import mechtask as mt
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B"))
-MAIN_RUNS = {LARGE: ["sst2", "agnews", "trec"], MEDIUM: ["sst2"]}
 
-# A condition gains seeds until its difference from its group's first is known to this precision.
+# A condition gains seeds until its difference from its group's first is known to this precision,
+# or until its run's limit, which is set by what a seed costs.
 PRECISION = 0.08
 PER_SEED = 3
-# All tasks reach one limit before any goes on, so a run that is cut short is still balanced.
-SEED_LIMITS = (16, 24, 32, 48, 64, 96)
+MAIN_RUNS = {
+    "sst2-1.7B": (LARGE, "sst2", 48),
+    "agnews-1.7B": (LARGE, "agnews", 16),
+    "trec-1.7B": (LARGE, "trec", 16),
+    "sst2-360M": (MEDIUM, "sst2", 96),
+}
+# 16 seeds are too few to compare the full prompt with the majority class, so it also runs alone.
+FULL_PROMPT_RUNS = {
+    "agnews-1.7B-full": (LARGE, "agnews", 48),
+    "trec-1.7B-full": (LARGE, "trec", 48),
+}
 
 MASKS = {
     "temp": mt.keeping("temp"),
@@ -43,7 +52,7 @@ CONTRASTS = {
 
 # The rest runs on SST2. The smallest model is above the majority class, but only by ten points,
 # and flipped labels hardly move it. That is too little for a study of what keeps or restores it.
-SMALL_RUNS = {
+SCRIPTS = {
     "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} --seeds 96 "
     "--calibrate",
     "compression": f"kv_compression --model {MEDIUM} --seeds 32 --per-seed 4 --keep temp "

@@ -9,46 +9,35 @@ import mechtask as mt
 from replication import plan
 from replication.summarize import write_summaries
 
-
-def run_main_tables(data: Path, out: Path, limit: int) -> None:
-    for name, tasks in plan.MAIN_RUNS.items():
-        model = mt.load_model(name, dtype="float32")
-        for task in tasks:
-            for conditions in plan.MASKS, plan.CUES:
-                mt.evaluate(
-                    model,
-                    mt.load_task(task, data),
-                    conditions,
-                    precision=plan.PRECISION,
-                    per_seed=plan.PER_SEED,
-                    seeds=limit,
-                    out=out / "main",
-                )
+PARTS = [*plan.SCRIPTS, *plan.FULL_PROMPT_RUNS, *plan.MAIN_RUNS]
 
 
-def run_script(name: str, data: Path, out: Path) -> None:
-    script, *options = plan.SMALL_RUNS[name].split()
-    options += ["--tasks", "sst2", "--dtype", "float32"]
-    options += ["--data", str(data), "--out", str(out / name)]
-    subprocess.run([sys.executable, f"experiments/{script}.py", *options], check=True)
+def run_part(part: str, data: Path, out: Path, seeds: int | None = None) -> None:
+    if part in plan.SCRIPTS:
+        script, *options = plan.SCRIPTS[part].split()
+        options += ["--tasks", "sst2", "--dtype", "float32", "--data", str(data), "--out", str(out)]
+        subprocess.run([sys.executable, f"experiments/{script}.py", *options], check=True)
+        return
+    name, task_name, limit = (plan.MAIN_RUNS | plan.FULL_PROMPT_RUNS)[part]
+    model, task = mt.load_model(name, dtype="float32"), mt.load_task(task_name, data)
+    size: mt.RunOptions = {"per_seed": plan.PER_SEED, "seeds": seeds or limit, "out": out}
+    if part in plan.MAIN_RUNS:
+        for conditions in plan.MASKS, plan.CUES:
+            mt.evaluate(model, task, conditions, precision=plan.PRECISION, **size)
+    else:
+        mt.evaluate(model, task, {"Normal ICL": None}, **size)
 
 
 def main() -> None:
-    parts = [*plan.SMALL_RUNS, *map(str, plan.SEED_LIMITS), "summaries"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds TASK/{train,test}.jsonl")
     parser.add_argument("--out", type=Path, default=Path("results/replication"))
-    parser.add_argument(
-        "--only", nargs="+", choices=parts, default=parts, help="a number limits the seeds"
-    )
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
+    parser.add_argument("--seeds", type=int, help="replaces the plan's limits, except a script's")
     options = parser.parse_args()
     for part in options.only:
-        if part in plan.SMALL_RUNS:
-            run_script(part, options.data, options.out)
-        elif part == "summaries":
-            write_summaries(options.out, options.data)
-        else:
-            run_main_tables(options.data, options.out, int(part))
+        run_part(part, options.data, options.out / part, options.seeds)
+        write_summaries(part, options.out / part, options.data)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Turns the replication's stored runs into the CSV files beside its page. They hold no rows."""
 
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ from replication import plan
 from replication.page import FOLDER
 
 METRICS = "accuracy", "choice_accuracy"
+_RUN = ["model", "task"]
+_OF_SEVERAL_RUNS = "accuracy", "contrasts", "skill"
 _FINDINGS = {
-    "patching": ("patching", "Patching"),
-    "compression": ("compression", "Accuracy"),
-    "cache": ("compression", "Size"),
-    "discovery": ("discovery", "Accuracy"),
-    "divergence": ("discovery", "Divergence"),
-    "discovered-roles": ("discovery", "The roles"),
+    "patching": {"patching": "Patching"},
+    "compression": {"compression": "Accuracy", "cache": "Size"},
+    "discovery": {
+        "discovery": "Accuracy",
+        "divergence": "Divergence",
+        "discovered-roles": "The roles",
+    },
 }
-"""For each CSV file, the run that its finding comes from, and how the finding's title begins."""
+"""For each part, its CSV files and how the title of each one's finding begins."""
 
 
 def accuracies(results: mt.Results) -> pd.DataFrame:
@@ -34,35 +38,33 @@ def accuracies(results: mt.Results) -> pd.DataFrame:
     return pd.concat(results.estimate(m).assign(metric=m) for m in METRICS).merge(sizes, on=names)
 
 
-def skill(results: mt.Results, data: Path) -> Iterator[dict[str, Any]]:
+def skill(results: mt.Results, task: mt.Task) -> pd.DataFrame:
     """The full prompt's lead over always answering the commonest label of its examples.
 
     `majority` is the commonest label's share of all the test rows.
     """
-    normal = results.frame.query("condition == 'Normal ICL'")
-    for (model, task), rows in normal.groupby(["model", "task"], sort=False):
-        labels = pd.Series([row["label"] for row in mt.load_task(task, data).test])
-        majority = labels.value_counts(normalize=True).max()
-        lead = against_majority(rows)[0]._asdict()
-        yield {"model": model, "task": task, "majority": majority} | lead
+    rows = results.frame.query("condition == 'Normal ICL'")
+    majority = pd.Series([row["label"] for row in task.test]).value_counts(normalize=True).max()
+    lead = against_majority(rows)[0]._asdict()
+    return pd.DataFrame([_run_of(results) | {"majority": majority} | lead])
 
 
-def contrasts(results: mt.Results, data: Path) -> pd.DataFrame:
-    """The planned contrasts of one model, task and metric are one family for Holm's correction."""
-    records = []
-    for (model, task), own in results.frame.groupby(["model", "task"], sort=False):
-        rows, test_rows = dict(iter(own.groupby("condition"))), len(mt.load_task(task, data).test)
-        for question, pairs in plan.CONTRASTS.items():
-            for metric, (a, b) in ((m, pair) for m in METRICS for pair in pairs):
-                sample = paired(rows[a], rows[b], metric)
-                records.append(
-                    {"model": model, "task": task, "question": question, "a": a, "b": b}
-                    | {"metric": metric, "seeds": len(set(sample.seeds))}
-                    | {k: float(v) for k, v in clustered_mean(*sample)._asdict().items()}
-                    | {"seeds_needed": forecast(sample, plan.PER_SEED, test_rows).seeds_for(MARGIN)}
-                )
+def contrasts(results: mt.Results, task: mt.Task) -> pd.DataFrame:
+    """The planned contrasts of one metric are one family for Holm's correction."""
+    rows, records = dict(iter(results.frame.groupby("condition"))), []
+    for question, pairs in plan.CONTRASTS.items():
+        for metric, (a, b) in product(METRICS, pairs):
+            sample = paired(rows[a], rows[b], metric)
+            needed = forecast(sample, plan.PER_SEED, len(task.test)).seeds_for(MARGIN)
+            records.append(
+                _run_of(results)
+                | {"question": question, "a": a, "b": b}
+                | {"metric": metric, "seeds": len(set(sample.seeds))}
+                | {k: float(v) for k, v in clustered_mean(*sample)._asdict().items()}
+                | {"seeds_needed": needed}
+            )
     frame = pd.DataFrame(records)
-    return frame.assign(p_holm=frame.groupby(["model", "task", "metric"])["p"].transform(holm))
+    return frame.assign(p_holm=frame.groupby("metric")["p"].transform(holm))
 
 
 def tables(results: mt.Results) -> pd.DataFrame:
@@ -85,22 +87,38 @@ def claims(results: mt.Results) -> Iterator[dict[str, Any]]:
         )
 
 
-def summaries(out: Path, data: Path) -> dict[str, pd.DataFrame]:
-    main, small = mt.load_results(out / "main"), mt.load_results(out / "tables")
-    frames = {
-        "accuracy": accuracies(main),
-        "skill": pd.DataFrame([*skill(main, data), *skill(small, data)]),
-        "contrasts": contrasts(main, data),
-        "tables": tables(small),
-        "claims": pd.DataFrame(claims(small)),
-    }
-    for name, (part, title) in _FINDINGS.items():
-        (finding,) = (f for f in mt.load_results(out / part).findings if f.title.startswith(title))
-        frames[name] = finding.frame.assign(model=finding.model, caption=finding.caption)
-    return frames
+def summaries(part: str, results: mt.Results, data: Path) -> dict[str, pd.DataFrame]:
+    """One part's rows of the CSV files, by the files' names."""
+    if part in _FINDINGS:
+        return {name: _finding(results, title) for name, title in _FINDINGS[part].items()}
+    task = mt.load_task(_run_of(results)["task"], data)
+    if part == "tables":
+        frames = {"tables": tables(results), "claims": pd.DataFrame(claims(results))}
+    elif part in plan.MAIN_RUNS:
+        frames = {"accuracy": accuracies(results), "contrasts": contrasts(results, task)}
+        if f"{part}-full" in plan.FULL_PROMPT_RUNS:
+            return frames
+    else:
+        frames = {}
+    return frames | {"skill": skill(results, task)}
 
 
-def write_summaries(out: Path, data: Path) -> None:
-    for name, frame in summaries(out, data).items():
+def write_summaries(part: str, out: Path, data: Path, folder: Path = FOLDER) -> None:
+    """Replaces one part's rows in the CSV files, and leaves those of the other parts."""
+    for name, frame in summaries(part, mt.load_results(out), data).items():
+        path = folder / f"{name}.csv"
         frame["model"] = frame["model"].str.split("/").str[-1]
-        frame.to_csv(FOLDER / f"{name}.csv", index=False, float_format="%.4g")
+        if name in _OF_SEVERAL_RUNS:
+            stored = pd.read_csv(path)
+            own = (stored[_RUN] == frame[_RUN].iloc[0]).all(axis="columns")
+            frame = pd.concat([frame, stored[~own]]).sort_values(_RUN, kind="stable")
+        frame.to_csv(path, index=False, float_format="%.4g")
+
+
+def _run_of(results: mt.Results) -> dict[str, Any]:
+    return {name: results.frame[name].unique().item() for name in _RUN}
+
+
+def _finding(results: mt.Results, title: str) -> pd.DataFrame:
+    (finding,) = (each for each in results.findings if each.title.startswith(title))
+    return finding.frame.assign(model=finding.model, caption=finding.caption)
