@@ -149,8 +149,24 @@ def test_trials_on_the_fused_step_equal_conditions_with_hooks(family, monkeypatc
     assert np.abs(expected[:, :-1] - expected[:, -1:]).max(0).min() > 1e-3
 
     monkeypatch.delattr(HookedBackend, "score")
-    monkeypatch.setattr("mechtask.studies.task_vectors.trials._MOST_TRIALS", 3)
+    monkeypatch.setattr("mechtask.studies.task_vectors.trials._MOST_TOKENS", 8)
     assert try_each(analysis, trials)[2] == pytest.approx(expected, abs=1e-4)
+
+
+def test_flipped_labels_change_the_vectors_and_not_the_zero_shot_prompt():
+    gold, flipped = (
+        mt.task_vectors(tiny(), CLOSED, "label", base=base, **SMALL)[1].frame.set_index("method")
+        for base in (None, mt.Condition(labels="flipped"))
+    )
+    same = np.isclose(gold["estimate"], flipped["estimate"], atol=1e-5)
+    assert gold.index[same].tolist() == [ZERO_SHOT]
+
+
+def test_a_prompt_of_one_token_is_refused():
+    rows = [{"text": text, "label": TASK.labels[i % 3]} for i, text in enumerate("abcdefghijkl")]
+    task = mt.load_task(rows[:9], test=rows[9:], template="{text} {label}\n", instruction="")
+    with pytest.raises(mt.MechtaskError, match="ends in an attention sink"):
+        mt.task_vectors(tiny(), task, "label", **SMALL)
 
 
 def test_a_second_run_computes_nothing(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechtask.interventions.activation_pool import Vector
+from mechtask.interventions.condition import Condition
 from mechtask.interventions.edits import Edit, add, zero
 from mechtask.interventions.intervention import Intervention
 from mechtask.interventions.site import Site
@@ -23,6 +24,12 @@ POINT = "resid_post"
 ByLayer = dict[int, Intervention]
 """For each layer, what puts a vector into the last token's residual after it."""
 HeadMeans = Float[np.ndarray, "layer head d_head"]
+
+
+def zero_shot(base: Condition) -> Condition:
+    """Leaves out the demonstrations, and all that the base does to them. New label names stay."""
+    labels = base.labels if base.renames_labels else "gold"
+    return replace(base, shots=0, labels=labels, delete=None, intervention=Intervention())
 
 
 def residual_vectors(
@@ -97,9 +104,7 @@ def _summed_output(
     def output(values: HeadMeans) -> Float[np.ndarray, "layer d_model"]:
         terms = (add(LAST, own, "z", layer) for layer, own in enumerate(values))
         # All of z is replaced, so the shortest prompt serves.
-        base = replace(
-            training.base, shots=0, delete=None, intervention=sum(terms, zero(LAST, "z"))
-        )
+        base = replace(zero_shot(training.base), intervention=sum(terms, zero(LAST, "z")))
         one_prompt = replace(training, base=base).changed(
             seeds=training.draws.seeds[:1], examples=1
         )

@@ -9,8 +9,8 @@ from typing import Any, Unpack
 import pandas as pd
 
 from mechtask.errors import MechtaskError
-from mechtask.interventions.intervention import Intervention
 from mechtask.interventions.term import Indices, as_indices, existing
+from mechtask.loading.outline import encoder_of, outline_of
 from mechtask.loading.tl_compat import Model
 from mechtask.prompts.selectors import LAST
 from mechtask.results import estimates
@@ -19,7 +19,12 @@ from mechtask.run.config import RunOptions
 from mechtask.studies.analysis import Analysis, Base, Measured, change_in
 from mechtask.studies.heldout import on_heldout_rows
 from mechtask.studies.sweeps import Roles, named_roles
-from mechtask.studies.task_vectors.sources import ByLayer, function_vector, residual_vectors
+from mechtask.studies.task_vectors.sources import (
+    ByLayer,
+    function_vector,
+    residual_vectors,
+    zero_shot,
+)
 from mechtask.studies.task_vectors.trials import try_each
 from mechtask.tasks.task import Task
 from mechtask.wording import counted, option
@@ -68,8 +73,9 @@ def task_vectors(
         train_examples: How many training rows the layers are picked on.
         head_examples: How many of those rows the heads are ranked on. The default suits a CPU and
             ranks them roughly, so raise it before you name a head.
-        base: A condition that shapes the prompts. Its intervention and its deletions act on the
-            few-shot prompts only. The zero-shot prompt has the instruction unless this removes it.
+        base: A condition that shapes the prompts. Its intervention, deletions and wrong labels
+            act on the few-shot prompts only. The zero-shot prompt has the instruction unless this
+            removes it.
         **options: The size of the run and how it is computed, as for `mt.evaluate`.
 
     Example:
@@ -80,20 +86,20 @@ def task_vectors(
     tried = existing(as_indices(layers, "layers"), model.cfg.n_layers, "layer")
     sources = {f"mean of {name}": selector for name, selector in named_roles(roles).items()}
     dummy, training = _training(analysis, train_examples)
+    for each in (analysis, training):
+        _check_last_tokens(each)
 
     vectors = residual_vectors(dummy, {HENDEL: LAST, **sources}, tried)
     if top_heads:
         by_layer, heads = function_vector(training, top_heads, head_examples, tried)
         vectors = {HENDEL: vectors[HENDEL], TODD: by_layer} | vectors
-    # What the base hides or deletes shapes the vectors; a zero-shot prompt has none of it.
-    zero_shot = replace(analysis.base, shots=0, delete=None, intervention=Intervention())
-    curves = _by_layer(replace(training, base=zero_shot), vectors)
+    bare = zero_shot(analysis.base)
+    curves = _by_layer(replace(training, base=bare), vectors)
     picked = dict(curves.loc[curves["picked"], ["method", "layer"]].to_numpy())
     conditions = {
-        name: replace(zero_shot, intervention=vectors[name][layer])
-        for name, layer in picked.items()
+        name: replace(bare, intervention=vectors[name][layer]) for name, layer in picked.items()
     }
-    measured = analysis.measure({ZERO_SHOT: zero_shot, NORMAL: None, **conditions})
+    measured = analysis.measure({ZERO_SHOT: bare, NORMAL: None, **conditions})
 
     settings = tried, top_heads, train_examples, head_examples
     report = partial(analysis.report, measured, settings=settings)
@@ -128,6 +134,19 @@ def _check(analysis: Analysis, top_heads: int, rows: int) -> None:
         )
     if top_heads:
         _check_shuffling(analysis)
+
+
+def _check_last_tokens(analysis: Analysis) -> None:
+    """Interventions spare position 0, so a prompt of one token would get no vector."""
+    model, variant = analysis.model, zero_shot(analysis.base).variant
+    for seed in analysis.draws.seeds:
+        built = analysis.draws.prompts(seed, variant, outline_of(model), encoder_of(model))
+        for prompt in built.by_example.values():
+            if not LAST.without_sinks().count(prompt):
+                raise MechtaskError(
+                    f"Without demonstrations, {prompt.name} ends in an attention sink, which "
+                    "cannot take a vector. Give the task an instruction or a cue."
+                )
 
 
 def _check_shuffling(analysis: Analysis) -> None:
@@ -166,9 +185,9 @@ def _training(analysis: Analysis, count: int) -> tuple[Analysis, Analysis]:
     return dummy, both.changed(queries=rows)
 
 
-def _by_layer(zero_shot: Analysis, vectors: Mapping[str, ByLayer]) -> pd.DataFrame:
+def _by_layer(training: Analysis, vectors: Mapping[str, ByLayer]) -> pd.DataFrame:
     measured, before, after = try_each(
-        zero_shot, [v for each in vectors.values() for v in each.values()]
+        training, [v for each in vectors.values() for v in each.values()]
     )
     curves = measured.means(
         after - before, {"method": list(vectors), "layer": list(vectors[HENDEL])}

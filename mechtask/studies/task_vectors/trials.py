@@ -22,7 +22,7 @@ from mechtask.readouts.labels import LabelScores
 from mechtask.studies.analysis import Analysis, Measured
 
 _CACHED_PER_NEW_TOKEN = 6  # with hooks, each row copies the prompt's keys: most of its memory
-_MOST_TRIALS = 512  # in a pass, since each has logits for the whole vocabulary
+_MOST_TOKENS = 512  # in a pass, since each has logits for the whole vocabulary
 
 
 def try_each(
@@ -59,7 +59,8 @@ class _Trials(ExtraReadout):
         answer = prompt.answers[prompt.labels.index(prompt.gold)]
         gold = Layout(replace(prompt, labels=(prompt.gold,), answers=(answer,)), layout.masks)
         copied = 0 if isinstance(backend, FusedBackend) else len(prompt) // _CACHED_PER_NEW_TOKEN
-        size = max(min(backend.token_budget // (len(answer) + copied), _MOST_TRIALS), 1)
+        most = _MOST_TOKENS // len(answer)
+        size = max(min(backend.token_budget // (len(answer) + copied), most), 1)
         logprobs = []
         for start in range(0, len(self.trials), size):
             some = self.trials[start : start + size]
