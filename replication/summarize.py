@@ -45,8 +45,8 @@ def skill(results: mt.Results, task: mt.Task) -> pd.DataFrame:
     """
     rows = results.frame.query("condition == 'Normal ICL'")
     majority = pd.Series([row["label"] for row in task.test]).value_counts(normalize=True).max()
-    lead = against_majority(rows)[0]._asdict()
-    return pd.DataFrame([_run_of(results) | {"majority": majority} | lead])
+    lead, seeds = against_majority(rows)[0]._asdict(), rows["seed"].nunique()
+    return pd.DataFrame([_run_of(results) | {"seeds": seeds, "majority": majority} | lead])
 
 
 def contrasts(results: mt.Results, task: mt.Task) -> pd.DataFrame:
@@ -113,6 +113,7 @@ def write_summaries(part: str, out: Path, data: Path, folder: Path = FOLDER) -> 
             own = (stored[_RUN] == frame[_RUN].iloc[0]).all(axis="columns")
             frame = pd.concat([frame, stored[~own]]).sort_values(_RUN, kind="stable")
         frame.to_csv(path, index=False, float_format="%.4g")
+        print(f"Wrote the rows of {part} to {path}")
 
 
 def _run_of(results: mt.Results) -> dict[str, Any]:
