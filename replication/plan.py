@@ -10,12 +10,10 @@ PRECISION = 0.08
 PER_SEED = 3
 MAIN_RUNS = {
     "sst2-1.7B": (LARGE, "sst2", 64),
-    "agnews-1.7B": (LARGE, "agnews", 16),
+    "agnews-1.7B": (LARGE, "agnews", 48),
     "trec-1.7B": (LARGE, "trec", 48),
     "sst2-360M": (MEDIUM, "sst2", 96),
 }
-# 16 seeds are too few to compare the full prompt with the majority class, so it also runs alone.
-FULL_PROMPT_RUNS = {"agnews-1.7B-full": (LARGE, "agnews", 48)}
 
 MASKS = {
     "temp": mt.keeping("temp"),

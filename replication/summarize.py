@@ -94,12 +94,8 @@ def summaries(part: str, results: mt.Results, data: Path) -> dict[str, pd.DataFr
     task = mt.load_task(_run_of(results)["task"], data)
     if part == "tables":
         frames = {"tables": tables(results), "claims": pd.DataFrame(claims(results))}
-    elif part in plan.MAIN_RUNS:
-        frames = {"accuracy": accuracies(results), "contrasts": contrasts(results, task)}
-        if f"{part}-full" in plan.FULL_PROMPT_RUNS:
-            return frames
     else:
-        frames = {}
+        frames = {"accuracy": accuracies(results), "contrasts": contrasts(results, task)}
     return frames | {"skill": skill(results, task)}
 
 
