@@ -4,15 +4,15 @@ import mechtask as mt
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "360M", "1.7B"))
 
-# A condition gains seeds until its difference from its group's first is known to this precision,
-# or until its run's limit, which is set by what a seed costs.
+# A condition gains seeds until its difference from its group's first is known to this precision.
 PRECISION = 0.08
 PER_SEED = 3
+MOST_SEEDS = 96
 MAIN_RUNS = {
-    "sst2-1.7B": (LARGE, "sst2", 64),
-    "agnews-1.7B": (LARGE, "agnews", 48),
-    "trec-1.7B": (LARGE, "trec", 48),
-    "sst2-360M": (MEDIUM, "sst2", 96),
+    "sst2-1.7B": (LARGE, "sst2"),
+    "agnews-1.7B": (LARGE, "agnews"),
+    "trec-1.7B": (LARGE, "trec"),
+    "sst2-360M": (MEDIUM, "sst2"),
 }
 
 MASKS = {
@@ -48,8 +48,8 @@ CONTRASTS = {
 # The rest runs on SST2. The smallest model is above the majority class, but only by ten points,
 # and flipped labels hardly move it. That is too little for a study of what keeps or restores it.
 SCRIPTS = {
-    "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} --seeds 96 "
-    "--calibrate",
+    "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} "
+    f"--seeds {MOST_SEEDS} --calibrate",
     "compression": f"kv_compression --model {MEDIUM} --seeds 32 --per-seed 4 --keep temp "
     "--shots 4 16",
     "discovery": f"discover --model {MEDIUM} --seeds 16 --per-seed 8 --shares 0.5",
