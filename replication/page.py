@@ -40,7 +40,7 @@ def page(frames: Mapping[str, pd.DataFrame]) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"percent": _percent, "points": _points}
-    runs = [(name.split("/")[1], task) for name, task in plan.MAIN_RUNS.values()]
+    runs = [(name.split("/")[1], task) for name, task, _ in plan.MAIN_RUNS.values()]
     return environment.get_template("page.md.jinja").render(
         rows=rows, row=row, runs=runs, plan=plan, tasks=TASKS, level=LEVEL
     )

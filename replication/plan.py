@@ -9,10 +9,10 @@ PRECISION = 0.08
 PER_SEED = 3
 MOST_SEEDS = 96
 MAIN_RUNS = {
-    "sst2-1.7B": (LARGE, "sst2"),
-    "agnews-1.7B": (LARGE, "agnews"),
-    "trec-1.7B": (LARGE, "trec"),
-    "sst2-360M": (MEDIUM, "sst2"),
+    "sst2-1.7B": (LARGE, "sst2", MOST_SEEDS),
+    "agnews-1.7B": (LARGE, "agnews", MOST_SEEDS // 2),  # its seeds cost twice as much
+    "trec-1.7B": (LARGE, "trec", MOST_SEEDS),
+    "sst2-360M": (MEDIUM, "sst2", MOST_SEEDS),
 }
 
 MASKS = {

@@ -12,17 +12,17 @@ from replication.summarize import write_summaries
 PARTS = [*plan.SCRIPTS, *plan.MAIN_RUNS]
 
 
-def run_part(part: str, data: Path, out: Path, seeds: int = plan.MOST_SEEDS) -> None:
+def run_part(part: str, data: Path, out: Path, seeds: int | None = None) -> None:
     if part in plan.SCRIPTS:
         script, *options = plan.SCRIPTS[part].split()
         options += ["--tasks", "sst2", "--dtype", "float32", "--data", str(data), "--out", str(out)]
         subprocess.run([sys.executable, f"experiments/{script}.py", *options], check=True)
         return
-    name, task_name = plan.MAIN_RUNS[part]
+    name, task_name, limit = plan.MAIN_RUNS[part]
     model, task = mt.load_model(name, dtype="float32"), mt.load_task(task_name, data)
     size: mt.RunOptions = {"precision": plan.PRECISION, "per_seed": plan.PER_SEED}
     for conditions in plan.MASKS, plan.CUES:
-        mt.evaluate(model, task, conditions, seeds=seeds, out=out, **size)
+        mt.evaluate(model, task, conditions, seeds=seeds or limit, out=out, **size)
 
 
 def main() -> None:
@@ -30,9 +30,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds TASK/{train,test}.jsonl")
     parser.add_argument("--out", type=Path, default=Path("results/replication"))
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
-    parser.add_argument(
-        "--seeds", type=int, default=plan.MOST_SEEDS, help="the most for a main run"
-    )
+    parser.add_argument("--seeds", type=int, help="replaces the limits of the main runs")
     options = parser.parse_args()
     for part in options.only:
         run_part(part, options.data, options.out / part, options.seeds)
