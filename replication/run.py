@@ -20,9 +20,10 @@ def run_part(part: str, data: Path, out: Path, seeds: int | None = None) -> None
         return
     name, task_name, limit = plan.MAIN_RUNS[part]
     model, task = mt.load_model(name, dtype="float32"), mt.load_task(task_name, data)
-    size: mt.RunOptions = {"precision": plan.PRECISION, "per_seed": plan.PER_SEED}
+    size: mt.RunOptions = {"seeds": seeds or limit, "per_seed": plan.PER_SEED, "out": out}
+    size["precision"] = plan.PRECISION
     for conditions in plan.MASKS, plan.CUES:
-        mt.evaluate(model, task, conditions, seeds=seeds or limit, out=out, **size)
+        mt.evaluate(model, task, conditions, **size)
 
 
 def main() -> None:
