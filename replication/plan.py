@@ -7,12 +7,12 @@ SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "36
 # A condition gains seeds until its difference from its group's first is known to this precision.
 PRECISION = 0.08
 PER_SEED = 3
-MOST_SEEDS = 96
+# A run's model and task, and the most seeds for its masks and for its cues.
 MAIN_RUNS = {
-    "sst2-1.7B": (LARGE, "sst2", MOST_SEEDS),
-    "agnews-1.7B": (LARGE, "agnews", MOST_SEEDS // 2),  # its seeds cost twice as much
-    "trec-1.7B": (LARGE, "trec", MOST_SEEDS),
-    "sst2-360M": (MEDIUM, "sst2", MOST_SEEDS),
+    "sst2-1.7B": (LARGE, "sst2", (96, 96)),
+    "agnews-1.7B": (LARGE, "agnews", (48, 32)),
+    "trec-1.7B": (LARGE, "trec", (48, 48)),
+    "sst2-360M": (MEDIUM, "sst2", (96, 96)),
 }
 
 MASKS = {
@@ -48,8 +48,8 @@ CONTRASTS = {
 # The rest runs on SST2. The smallest model is above the majority class, but only by ten points,
 # and flipped labels hardly move it. That is too little for a study of what keeps or restores it.
 SCRIPTS = {
-    "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} "
-    f"--seeds {MOST_SEEDS} --calibrate",
+    "tables": f"paper --model {SMALL} --precision {PRECISION} --per-seed {PER_SEED} --seeds 96 "
+    "--calibrate",
     "compression": f"kv_compression --model {MEDIUM} --seeds 32 --per-seed 4 --keep temp "
     "--shots 4 16",
     "discovery": f"discover --model {MEDIUM} --seeds 16 --per-seed 8 --shares 0.5",

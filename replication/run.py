@@ -18,11 +18,11 @@ def run_part(part: str, data: Path, out: Path, seeds: int | None = None) -> None
         options += ["--tasks", "sst2", "--dtype", "float32", "--data", str(data), "--out", str(out)]
         subprocess.run([sys.executable, f"experiments/{script}.py", *options], check=True)
         return
-    name, task_name, limit = plan.MAIN_RUNS[part]
+    name, task_name, limits = plan.MAIN_RUNS[part]
     model, task = mt.load_model(name, dtype="float32"), mt.load_task(task_name, data)
-    size: mt.RunOptions = {"seeds": seeds or limit, "per_seed": plan.PER_SEED, "out": out}
-    size["precision"] = plan.PRECISION
-    for conditions in plan.MASKS, plan.CUES:
+    size: mt.RunOptions = {"precision": plan.PRECISION, "per_seed": plan.PER_SEED, "out": out}
+    for conditions, limit in zip((plan.MASKS, plan.CUES), limits, strict=True):
+        size["seeds"] = seeds or limit
         mt.evaluate(model, task, conditions, **size)
 
 

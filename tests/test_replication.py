@@ -37,7 +37,7 @@ def test_a_figure_draws_the_accuracies_of_its_panel():
 
 def test_a_part_replaces_its_own_rows_and_leaves_the_others(tmp_path, monkeypatch):
     model = shutil.copytree(tiny_folder(), tmp_path / "SmolLM2-360M")
-    monkeypatch.setitem(plan.MAIN_RUNS, "sst2-360M", (str(model), "sst2", 96))
+    monkeypatch.setitem(plan.MAIN_RUNS, "sst2-360M", (str(model), "sst2", (96, 96)))
     (tmp_path / "sst2").mkdir()
     for split in ("train", "test"):
         rows = [
