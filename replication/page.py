@@ -1,6 +1,6 @@
 """Builds docs/replication.md and its figures from the CSV files beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def page(frames: Mapping[str, pd.DataFrame]) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"percent": _percent, "points": _points}
+    environment.filters |= {"percent": _percent, "points": _points, "widest": _widest}
     runs = [(name.split("/")[1], task) for name, task, _ in plan.MAIN_RUNS.values()]
     return environment.get_template("page.md.jinja").render(
         rows=rows, row=row, runs=runs, plan=plan, tasks=TASKS, level=LEVEL
@@ -54,6 +54,10 @@ def _percent(row: Mapping[str, float], name: str = "estimate", form: str = ".0f"
 
 def _points(row: Mapping[str, float], name: str = "estimate") -> str:
     return _percent(row, name, "+.0f")
+
+
+def _widest(rows: Iterable[Mapping[str, float]]) -> int:
+    return round(100 * max(abs(r[end] - r["estimate"]) for r in rows for end in ("low", "high")))
 
 
 def main() -> None:

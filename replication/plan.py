@@ -9,8 +9,8 @@ PRECISION = 0.08
 PER_SEED = 3
 # A run's model and task, and the most seeds for its masks and for its cues.
 MAIN_RUNS = {
-    "sst2-1.7B": (LARGE, "sst2", (96, 96)),
     "agnews-1.7B": (LARGE, "agnews", (48, 35)),
+    "sst2-1.7B": (LARGE, "sst2", (96, 96)),
     "trec-1.7B": (LARGE, "trec", (48, 48)),
     "sst2-360M": (MEDIUM, "sst2", (96, 96)),
 }
