@@ -15,7 +15,8 @@ MAIN_RUNS = {
     "sst2-360M": (MEDIUM, "sst2", (96, 96)),
 }
 
-MASKS = {
+Conditions = dict[str, mt.Condition | mt.InterventionLike]
+MASKS: Conditions = {
     "temp": mt.keeping("temp"),
     "Normal ICL": None,
     "Zero-shot": mt.Condition(shots=0),
@@ -27,7 +28,7 @@ MASKS = {
     "cont+breaks": mt.keeping("cont+breaks"),
     "random as temp": mt.keep(mt.kept("temp").twin()),
 }
-CUES = {
+CUES: Conditions = {
     "Random_fixed": mt.Condition(cues="random_fixed"),
     "Random_nonfixed": mt.Condition(cues="random_nonfixed"),
     "Random_nonfixed, seen query cues": mt.Condition(cues="random_nonfixed_seen_query"),
