@@ -49,7 +49,8 @@ def page(frames: Mapping[str, pd.DataFrame]) -> str:
 def _percent(row: Mapping[str, float], name: str = "estimate", form: str = ".0f") -> str:
     prefix = "" if name == "estimate" else f"{name}_"
     values = (round(100 * row[key]) for key in (name, f"{prefix}low", f"{prefix}high"))
-    return "{:{form}} ({}, {})".format(*values, form=form).replace("-", "\N{MINUS SIGN}")
+    text = "{:{form}} ({},\N{NO-BREAK SPACE}{})".format(*values, form=form)
+    return text.replace("-", "\N{MINUS SIGN}")
 
 
 def _points(row: Mapping[str, float], name: str = "estimate") -> str:
